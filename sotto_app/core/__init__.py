@@ -1,0 +1,1 @@
+"""The rules of a run. Standard library only, and no I/O."""

@@ -1,0 +1,1 @@
+"""The loop, its shells, the upstream client and the library engine."""

@@ -1,0 +1,1 @@
+"""The SKILL.md format, and matching skills to requests."""
