@@ -1,0 +1,247 @@
+"""Reading and writing one SKILL.md."""
+
+import json
+import re
+from typing import Any
+
+import yaml
+
+from sotto_app.core.messages import Json
+from sotto_app.skills.frontmatter import BOOLEANS, Frontmatter, Unquoted, read_frontmatter, typed
+from sotto_app.skills.problems import UNSTORABLE, Problem, Refusal
+from sotto_app.skills.rules import check_skill, standard_name
+from sotto_app.skills.skill import Skill
+
+# The specification has no keys for these, and keeps `metadata` for a client's own settings.
+# They are read there, with the prefix, or at the top level, without it.
+_PREFIX = "sotto-"
+_EXTENSIONS = ("keywords", "examples", "counter-examples", "always-on")
+_BY_NAME_ONLY = "disable-model-invocation"
+
+_OPENING = re.compile(r"\s*?^([ \t]*)-{3,}[ \t]*(?:#.*)?$", re.MULTILINE)
+
+
+def parse_skill(data: bytes, path: str, folder: str = "") -> tuple[Skill | None, list[Problem]]:
+    """The skill and its warnings, or None and the refusal. `folder` is its folder's name."""
+    try:
+        frontmatter, body = _split(_decode(data))
+        fields = _Fields(frontmatter)
+        skill = fields.skill(body, folder)
+    except Refusal as refusal:
+        return None, [refusal.at(path)]
+    broken = [finding for finding in check_skill(skill) if not finding.advice]
+    warnings = [*frontmatter.warnings, *((fields.line(f.field), f.message) for f in broken)]
+    return skill, [Problem(path, message, line) for line, message in sorted(warnings)]
+
+
+def render_skill(skill: Skill) -> str:
+    """The SKILL.md that `parse_skill` reads back as this skill."""
+    keys: Json = {"name": skill.name, "description": skill.description}
+    keys |= {key: value for key, value in skill.frontmatter.items() if key not in keys}
+    if skill.by_name_only:
+        keys[_BY_NAME_ONLY] = True  # at the top level, where other clients look for it
+    texts = (
+        _list_as_text(skill.keywords),
+        _list_as_text(skill.examples),
+        _list_as_text(skill.counter_examples),
+        "true" if skill.always_on else "",
+    )
+    own = {_PREFIX + key: text for key, text in zip(_EXTENSIONS, texts, strict=True) if text}
+    metadata = keys.get("metadata") or {}
+    if own:
+        keys |= {"metadata": metadata | own} if isinstance(metadata, dict) else own
+    # An endless width keeps a value on one line, for readers that go line by line.
+    header = yaml.dump(keys, Dumper=_Dumper, allow_unicode=True, sort_keys=False, width=2**31)
+    return f"---\n{header}---\n\n{skill.body.strip()}\n"
+
+
+def _decode(data: bytes) -> str:
+    try:
+        text = data.decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise Refusal("The file is not UTF-8 text. Save it as UTF-8.", line) from None
+    text = re.sub(r"\r+\n?", lambda end: "\n" if "\n" in end[0] else "\n" * len(end[0]), text)
+    if "\0" in text:
+        line = text.count("\n", 0, text.index("\0")) + 1
+        raise Refusal("The file has a NUL character. Remove it, or save the file as UTF-8.", line)
+    return text
+
+
+def _split(text: str) -> tuple[Frontmatter, str]:
+    opening = _OPENING.match(text)
+    if not opening:
+        raise Refusal(
+            "The file does not start with frontmatter. Begin it with a `---` line, "
+            "then `name:` and `description:` lines, then another `---` line.",
+            1,
+        )
+    line = text.count("\n", 0, opening.end()) + 1
+    fence = re.compile(rf"^[ \t]{{0,{len(opening[1])}}}(-{{3,}}|\.\.\.)[ \t]*$", re.MULTILINE)
+    closing = fence.search(text, opening.end())
+    if not closing:
+        raise Refusal("The frontmatter never ends. Put a `---` line after its last key.", line)
+    frontmatter = read_frontmatter(text[opening.end() + 1 : closing.start()], line + 1)
+    return frontmatter, text[closing.end() :].strip()
+
+
+class _Fields:
+    """Takes Sotto's keys out of the frontmatter, however they are spelled, and leaves the rest."""
+
+    def __init__(self, frontmatter: Frontmatter) -> None:
+        self.frontmatter = frontmatter
+        self.rest = dict(frontmatter.values)
+        self.spellings = {_plain_key(key): key for key in self.rest}
+        self.spellings |= {key: key for key in self.rest}
+
+    def skill(self, body: str, folder: str) -> Skill:
+        own = self._take_own_metadata()
+        skill = Skill(
+            name=" ".join(self._text("name").split()),
+            description=self._text("description"),
+            body=body,
+            keywords=self._keywords() or _list_from_text(own.get("keywords")),
+            examples=self._list("examples") or _list_from_text(own.get("examples")),
+            counter_examples=self._list("counter-examples")
+            or _list_from_text(own.get("counter-examples")),
+            always_on=self._flag("always-on") or _boolean(own.get("always-on")) is True,
+            by_name_only=self._flag(_BY_NAME_ONLY),
+        )
+        skill.frontmatter = typed(self.rest)
+        can_fire = skill.keywords or skill.examples or skill.always_on or skill.by_name_only
+        if not skill.description and not can_fire:
+            raise Refusal(
+                "There is no description, so the skill could never fire. "
+                "Add a `description:` line that says what it does and when to use it.",
+                self.line("description"),
+            )
+        self._settle_name(skill, folder)
+        return skill
+
+    def line(self, key: str) -> int:
+        entry = self.frontmatter.entries.get(self.spellings.get(key, key))
+        return entry.line if entry else 1
+
+    def _warn(self, key: str, message: str) -> None:
+        self.frontmatter.warnings.append((self.line(key), message))
+
+    def _settle_name(self, skill: Skill, folder: str) -> None:
+        if not skill.name:
+            heading = re.match(r"#+ (.+)", skill.body)
+            title = heading[1] if heading else " ".join(skill.description.split()[:4])
+            skill.name = " ".join(folder.split()) or standard_name(title)
+            self._warn("name", f"There is no `name`, so the skill is called {skill.name}.")
+        elif folder and folder not in (skill.name, standard_name(skill.name)):
+            self._warn("name", f"The name differs from the folder's, {folder}. The name is used.")
+
+    def _take_own_metadata(self) -> Json:
+        metadata = self.rest.get("metadata")
+        # Where `metadata` is not a mapping, `render_skill` puts the same keys at the top level.
+        holder = metadata if isinstance(metadata, dict) else self.rest
+        own = {key: holder.pop(_PREFIX + key) for key in _EXTENSIONS if _PREFIX + key in holder}
+        if not typed(metadata):
+            self.rest.pop("metadata", None)
+        return own
+
+    def _take(self, key: str) -> Any:
+        return self.rest.pop(self.spellings.get(key, key), "")
+
+    def _text(self, key: str) -> str:
+        value = self._take(key)
+        entry = self.frontmatter.entries.get(self.spellings.get(key, key))
+        written = entry.written if entry else ""
+        if not isinstance(value, str):
+            self._warn(key, f"`{key}` should be text, and was read as written. Put it in quotes.")
+            return written
+        if isinstance(value, Unquoted) and written.removeprefix(value).lstrip().startswith("#"):
+            self._warn(key, f"`#` starts a comment, which ends `{key}`. Quote it to keep the rest.")
+        return "" if typed(value) is None else str(value).strip()
+
+    def _keywords(self) -> list[str]:
+        value = self._take("keywords")
+        if isinstance(value, str) and typed(value) is not None:
+            value = [word.strip().strip("\"'") for word in re.split(r"[,;\n，、]", value)]  # noqa: RUF001
+        return list(dict.fromkeys(word.lower() for word in self._items("keywords", value)))
+
+    def _list(self, key: str) -> list[str]:
+        return self._items(key, self._take(key))
+
+    def _items(self, key: str, value: Any) -> list[str]:
+        items = _texts(value)
+        if items is None:  # such as examples with inputs and outputs, meant for another tool
+            self._warn(key, f"`{key}` is not a list of texts, so it is kept but not used.")
+            self.rest[self.spellings[key]] = value
+        return items or []
+
+    def _flag(self, key: str) -> bool:
+        value = self._take(key)
+        flag = _boolean(value)
+        if flag is None and typed(value):
+            raise Refusal(f"Set `{key}` to true or false.", self.line(key))
+        return bool(flag)
+
+
+def _plain_key(key: str) -> str:
+    return re.sub(r"[_ ]", "-", key.lower())
+
+
+def _boolean(value: Any) -> bool | None:
+    return (BOOLEANS | {"1": True, "0": False}).get(str(value).strip().lower())
+
+
+def _texts(value: Any) -> list[str] | None:
+    """A list's items or a text's lines. None for anything else."""
+    if isinstance(value, str):
+        value = [] if typed(value) is None else value.split("\n")
+    if not isinstance(value, list):
+        return None
+    items = [_rejoined(item) for item in value]
+    if not all(isinstance(item, str) for item in items):
+        return None
+    return [str(item).strip() for item in items if item.strip()]
+
+
+def _rejoined(item: Any) -> Any:
+    """YAML takes `- Fix this: it crashes` for a mapping, but its author meant a sentence."""
+    if isinstance(item, dict) and len(item) == 1:
+        [(key, value)] = item.items()
+        if isinstance(value, str) and (" " in key or key[:1].isupper()):
+            return f"{key}: {value}"
+    return item
+
+
+def _list_as_text(items: list[str]) -> str:
+    """One item to a line, or JSON where lines would lose something."""
+    lines = "".join(f"{item}\n" for item in items)
+    if not lines.startswith("[") and _texts(lines) == items:
+        return lines
+    return json.dumps(items, ensure_ascii=False)
+
+
+def _list_from_text(value: Any) -> list[str]:
+    if isinstance(value, str) and re.match(r'\["[^\n]*"\]$', value):
+        try:
+            items = json.loads(value)
+        except (ValueError, RecursionError):
+            return _texts(value) or []
+        if all(isinstance(item, str) and not UNSTORABLE.search(item) for item in items):
+            return items
+    return _texts(value) or []
+
+
+class _Dumper(yaml.SafeDumper):
+    def ignore_aliases(self, data: Any) -> bool:
+        return True
+
+    def represent_text(self, text: str) -> yaml.ScalarNode:
+        # YAML counts these three as line breaks, and keeps them only when they are escaped.
+        if re.search("[\x85\u2028\u2029]", text):
+            style = '"'
+        elif "\n" in text:
+            style = "|"
+        else:
+            style = "'" if text.lower() in BOOLEANS else None
+        return self.represent_scalar("tag:yaml.org,2002:str", text, style)
+
+
+_Dumper.add_representer(str, _Dumper.represent_text)
