@@ -1,6 +1,5 @@
 """A skill: instructions that a model is given when a request calls for them."""
 
-import re
 from dataclasses import dataclass, field
 
 from sotto_app.core.messages import Json
@@ -22,6 +21,8 @@ class Skill:
 
     def terms(self) -> list[str]:
         """The keywords if there are any, else the description's salient words."""
+        from sotto_app.skills.matching.words import terms_of  # matching imports this module
+
         if self.keywords:
             return list(self.keywords)
-        return list(dict.fromkeys(re.findall(r"\w{4,}", self.description.lower())))
+        return list(dict.fromkeys(word for _, word in terms_of(self.description)))
