@@ -67,7 +67,7 @@ def read_upload(files: Mapping[str, bytes], limits: Limits = DEFAULT_LIMITS) -> 
 class _Import:
     def __init__(self, limits: Limits, root_name: str) -> None:
         self.limits = limits
-        self.root_name = paths.printable(root_name)  # the folder of a SKILL.md at the top
+        self.root_name = paths.printable(root_name)  # for a nameless skill at the top
         self.problems: list[Problem] = []
 
     def read(self, source: Iterable[SourceFile]) -> Bundle:
@@ -144,7 +144,7 @@ class _Import:
             if file.size > self.limits.skill_file_bytes:
                 limit = size_in_words(self.limits.skill_file_bytes)
                 raise Refusal(f"It is over the limit of {limit}. Move detail to attached files.")
-            return parse_skill(file.read(), path, self._folder_name(path))
+            return parse_skill(file.read(), path, self.root_name)
         except Refusal as refusal:
             return None, [refusal.at(path)]
 

@@ -168,6 +168,13 @@ class _Reader:
                 self.result.warnings.append((line, "This is not `key: value`, and was left out."))
         return values
 
+    def _repair_item(self, lines: list[str], line: int, depth: int) -> Any:
+        self.line = line
+        parsed = self._parse("\n".join(lines), depth)
+        if isinstance(parsed, list) and len(parsed) == 1:
+            return parsed[0]
+        return self._repair_value([lines[0].removeprefix("-"), *lines[1:]], line, depth + 1)
+
     def _repair_value(self, lines: list[str], line: int, depth: int) -> Any:
         """Read what follows a key's colon or an item's dash."""
         self.line = line
@@ -175,16 +182,14 @@ class _Reader:
         first, below = lines[0].strip(), textwrap.dedent("\n".join(lines[1:])).split("\n")
         indented = "".join(f"\n  {text}" for text in below)
         parsed = self._parse(f"key: {first}{indented}", depth - 1)
-        if isinstance(parsed, dict):
+        if isinstance(parsed, dict) and len(parsed) == 1:
             return parsed["key"]
         opening = "" if first else next(filter(_has_content, below), "")
         if _KEY.match(opening):
             return self._repair_entries(list(_groups(below, _KEY, line + 1)), depth)
         if _ITEM.match(opening):
-            return [
-                self._repair_value([item[0].removeprefix("-"), *item[1:]], number, depth + 1)
-                for number, item in _groups(below, _ITEM, line + 1)
-            ]
+            items = _groups(below, _ITEM, line + 1)
+            return [self._repair_item(item, number, depth) for number, item in items]
         warning = "This value is not valid YAML and was read as written. Put it in quotes."
         self.result.warnings.append((line, warning))
         text = _as_text(lines)

@@ -25,6 +25,7 @@ class Finding:
     field: str  # an attribute of Skill
     message: str
     advice: bool = False  # False: a rule is broken
+    key: str = ""  # which one, where the field is `frontmatter`
 
 
 def check_skill(skill: Skill) -> list[Finding]:
@@ -72,13 +73,15 @@ def _frontmatter(skill: Skill) -> Iterator[Finding]:
     keys = skill.frontmatter
     for key in ("license", "compatibility", "allowed-tools"):
         if not isinstance(keys.get(key, ""), str):
-            yield Finding("frontmatter", f"`{key}` should be one piece of text.")
+            yield Finding("frontmatter", f"`{key}` should be one piece of text.", key=key)
     if "compatibility" in keys and not 0 < len(str(keys["compatibility"])) <= MAX_COMPATIBILITY:
         message = f"`compatibility` should have 1 to {MAX_COMPATIBILITY} characters."
-        yield Finding("frontmatter", message)
+        yield Finding("frontmatter", message, key="compatibility")
     metadata = keys.get("metadata", {})
     if not isinstance(metadata, dict) or not all(isinstance(v, str) for v in metadata.values()):
-        yield Finding("frontmatter", "`metadata` should hold only `key: text` pairs.")
+        yield Finding(
+            "frontmatter", "`metadata` should hold only `key: text` pairs.", key="metadata"
+        )
     if others := ", ".join(f"`{key}`" for key in keys if key not in _STANDARD_KEYS):
         message = f"Sotto keeps {others}, but strict tools accept extra keys only under `metadata`."
         yield Finding("frontmatter", message, advice=True)

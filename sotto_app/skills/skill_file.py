@@ -2,12 +2,14 @@
 
 import json
 import re
+from pathlib import PurePosixPath
 from typing import Any
 
 import yaml
 
 from sotto_app.core.messages import Json
 from sotto_app.skills.frontmatter import BOOLEANS, Frontmatter, Unquoted, read_frontmatter, typed
+from sotto_app.skills.paths import SKILL_FILE
 from sotto_app.skills.problems import UNSTORABLE, Problem, Refusal
 from sotto_app.skills.rules import check_skill, standard_name
 from sotto_app.skills.skill import Skill
@@ -17,21 +19,34 @@ from sotto_app.skills.skill import Skill
 _PREFIX = "sotto-"
 _EXTENSIONS = ("keywords", "examples", "counter-examples", "always-on")
 _BY_NAME_ONLY = "disable-model-invocation"
+_OWN_KEYS = ("name", "description", _BY_NAME_ONLY, *_EXTENSIONS)
 
 _OPENING = re.compile(r"\s*?^([ \t]*)-{3,}[ \t]*(?:#.*)?$", re.MULTILINE)
 
 
-def parse_skill(data: bytes, path: str, folder: str = "") -> tuple[Skill | None, list[Problem]]:
-    """The skill and its warnings, or None and the refusal. `folder` is its folder's name."""
+def parse_skill(
+    data: bytes, path: str = SKILL_FILE, default_name: str = ""
+) -> tuple[Skill | None, list[Problem]]:
+    """The skill and its warnings, or None and the refusal.
+
+    A skill without a name takes its folder's in `path`, else `default_name`, else its heading.
+    """
     try:
         frontmatter, body = _split(_decode(data))
         fields = _Fields(frontmatter)
-        skill = fields.skill(body, folder)
+        skill = fields.skill(body)
     except Refusal as refusal:
         return None, [refusal.at(path)]
-    broken = [finding for finding in check_skill(skill) if not finding.advice]
-    warnings = [*frontmatter.warnings, *((fields.line(f.field), f.message) for f in broken)]
-    return skill, [Problem(path, message, line) for line, message in sorted(warnings)]
+    folder = PurePosixPath(path).parent.name
+    if not skill.name:
+        skill.name = " ".join((folder or default_name).split()) or _name_from_text(skill)
+        fields.warn("name", f"There is no `name`, so the skill is called {skill.name}.")
+    elif folder and folder not in (skill.name, standard_name(skill.name)):
+        fields.warn("name", f"The name differs from the folder's, {folder}. The name is used.")
+    for finding in check_skill(skill):
+        if not finding.advice:
+            fields.warn(finding.key or finding.field, finding.message)
+    return skill, [Problem(path, message, line) for line, message in sorted(frontmatter.warnings)]
 
 
 def render_skill(skill: Skill) -> str:
@@ -91,10 +106,16 @@ class _Fields:
     def __init__(self, frontmatter: Frontmatter) -> None:
         self.frontmatter = frontmatter
         self.rest = dict(frontmatter.values)
-        self.spellings = {_plain_key(key): key for key in self.rest}
-        self.spellings |= {key: key for key in self.rest}
+        self.spellings: dict[str, str] = {}
+        for spelling in frontmatter.values:
+            key = re.sub(r"[_ ]", "-", spelling.lower())
+            if key in self.spellings:
+                del self.rest[self.spellings[key]]
+                self.warn(key, f"`{key}` is given twice; the last one is used.")
+            if key in _OWN_KEYS:
+                self.spellings[key] = spelling
 
-    def skill(self, body: str, folder: str) -> Skill:
+    def skill(self, body: str) -> Skill:
         own = self._take_own_metadata()
         skill = Skill(
             name=" ".join(self._text("name").split()),
@@ -115,30 +136,24 @@ class _Fields:
                 "Add a `description:` line that says what it does and when to use it.",
                 self.line("description"),
             )
-        self._settle_name(skill, folder)
         return skill
 
     def line(self, key: str) -> int:
         entry = self.frontmatter.entries.get(self.spellings.get(key, key))
         return entry.line if entry else 1
 
-    def _warn(self, key: str, message: str) -> None:
+    def warn(self, key: str, message: str) -> None:
         self.frontmatter.warnings.append((self.line(key), message))
-
-    def _settle_name(self, skill: Skill, folder: str) -> None:
-        if not skill.name:
-            heading = re.match(r"#+ (.+)", skill.body)
-            title = heading[1] if heading else " ".join(skill.description.split()[:4])
-            skill.name = " ".join(folder.split()) or standard_name(title)
-            self._warn("name", f"There is no `name`, so the skill is called {skill.name}.")
-        elif folder and folder not in (skill.name, standard_name(skill.name)):
-            self._warn("name", f"The name differs from the folder's, {folder}. The name is used.")
 
     def _take_own_metadata(self) -> Json:
         metadata = self.rest.get("metadata")
         # Where `metadata` is not a mapping, `render_skill` puts the same keys at the top level.
-        holder = metadata if isinstance(metadata, dict) else self.rest
-        own = {key: holder.pop(_PREFIX + key) for key in _EXTENSIONS if _PREFIX + key in holder}
+        own = {
+            key: holder.pop(_PREFIX + key)
+            for holder in (self.rest, metadata)
+            for key in _EXTENSIONS
+            if isinstance(holder, dict) and _PREFIX + key in holder
+        }
         if not typed(metadata):
             self.rest.pop("metadata", None)
         return own
@@ -151,10 +166,10 @@ class _Fields:
         entry = self.frontmatter.entries.get(self.spellings.get(key, key))
         written = entry.written if entry else ""
         if not isinstance(value, str):
-            self._warn(key, f"`{key}` should be text, and was read as written. Put it in quotes.")
+            self.warn(key, f"`{key}` should be text, and was read as written. Put it in quotes.")
             return written
         if isinstance(value, Unquoted) and written.removeprefix(value).lstrip().startswith("#"):
-            self._warn(key, f"`#` starts a comment, which ends `{key}`. Quote it to keep the rest.")
+            self.warn(key, f"`#` starts a comment, which ends `{key}`. Quote it to keep the rest.")
         return "" if typed(value) is None else str(value).strip()
 
     def _keywords(self) -> list[str]:
@@ -169,7 +184,7 @@ class _Fields:
     def _items(self, key: str, value: Any) -> list[str]:
         items = _texts(value)
         if items is None:  # such as examples with inputs and outputs, meant for another tool
-            self._warn(key, f"`{key}` is not a list of texts, so it is kept but not used.")
+            self.warn(key, f"`{key}` is not a list of texts, so it is kept but not used.")
             self.rest[self.spellings[key]] = value
         return items or []
 
@@ -181,8 +196,9 @@ class _Fields:
         return bool(flag)
 
 
-def _plain_key(key: str) -> str:
-    return re.sub(r"[_ ]", "-", key.lower())
+def _name_from_text(skill: Skill) -> str:
+    heading = re.match(r"#+ (.+)", skill.body)
+    return standard_name(heading[1] if heading else " ".join(skill.description.split()[:4]))
 
 
 def _boolean(value: Any) -> bool | None:
