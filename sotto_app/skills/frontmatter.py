@@ -16,7 +16,7 @@ from sotto_app.core.messages import Json
 from sotto_app.skills.problems import UNSTORABLE, Refusal
 
 MAX_DEPTH = 30
-MAX_VALUES = 50_000
+MAX_VALUES = 10_000
 MAX_ALIASED_CHARACTERS = 100_000
 
 _LOADER = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
@@ -25,9 +25,11 @@ _KEY = re.compile(
     r"|()((?i:name|description|keywords)):"  # `name:x`; after other words it may be a URL
 )
 _ITEM = re.compile(r"-(?:\s|$)")
+_INDENT = re.compile(r"^[ \xa0-]+", re.MULTILINE)
+_OPEN_BRACKETS = re.compile(rf"(?:[\[{{][^\[\]{{}}]*){{{MAX_DEPTH}}}")
 _BLOCK_MARK = re.compile(r"[>|][+-]?\d?")
 _NULLS = ("", "~", "null", "Null", "NULL")
-_NUMBER = re.compile(r"-?\d{1,15}(\.\d{1,15})?", re.ASCII)
+_NUMBER = re.compile(r"-?\d{1,100}(\.\d+(?:e[+-]\d+)?)?", re.ASCII)
 BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
 
@@ -67,7 +69,7 @@ def typed(value: Any) -> Any:
         return None
     if spelled := _NUMBER.fullmatch(value):
         number = float(value) if spelled[1] else int(value)
-        return number if str(number) == value else str(value)
+        return number if str(number) == value.replace(".0e", "e") else str(value)
     return BOOLEANS.get(value.lower(), str(value))
 
 
@@ -82,7 +84,9 @@ class _Reader:
     def read(self, text: str) -> Frontmatter:
         if text.count("\n") > MAX_VALUES:
             raise Refusal(f"The frontmatter has over {MAX_VALUES:,} lines. Shorten it.", self.line)
-        groups = list(_groups(text.split("\n"), _KEY, self.line))
+        # Text pasted from a web page is often indented with no-break spaces.
+        spaced = _INDENT.sub(lambda indent: indent[0].replace("\xa0", " "), text)
+        groups = list(_groups(spaced.split("\n"), _KEY, self.line))
         for line, lines in groups:
             self._note_entry(line, lines)
         values = self._parse(text, 0)
@@ -193,6 +197,8 @@ class _Reader:
         warning = "This value is not valid YAML and was read as written. Put it in quotes."
         self.result.warnings.append((line, warning))
         text = _as_text(lines)
+        if _OPEN_BRACKETS.match(text):  # the parser gave up before it reported any of them
+            self._count(depth + MAX_DEPTH, line)
         if listed := re.fullmatch(r"\[([^\[\]]*)\]", text):
             return [_unquote(item.strip()) for item in listed[1].split(",") if item.strip()]
         return _unquote(text)

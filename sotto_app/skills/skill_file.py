@@ -9,9 +9,9 @@ import yaml
 
 from sotto_app.core.messages import Json
 from sotto_app.skills.frontmatter import BOOLEANS, Frontmatter, Unquoted, read_frontmatter, typed
-from sotto_app.skills.paths import SKILL_FILE
+from sotto_app.skills.paths import MAX_PART_BYTES, SKILL_FILE
 from sotto_app.skills.problems import UNSTORABLE, Problem, Refusal
-from sotto_app.skills.rules import check_skill, standard_name
+from sotto_app.skills.rules import MAX_NAME, check_skill, standard_name
 from sotto_app.skills.skill import Skill
 
 # The specification has no keys for these, and keeps `metadata` for a client's own settings.
@@ -84,6 +84,8 @@ def _decode(data: bytes) -> str:
 
 
 def _split(text: str) -> tuple[Frontmatter, str]:
+    if not text.strip():
+        raise Refusal("The file is empty. Check that it was saved.", 1)
     opening = _OPENING.match(text)
     if not opening:
         raise Refusal(
@@ -129,6 +131,9 @@ class _Fields:
             by_name_only=self._flag(_BY_NAME_ONLY),
         )
         skill.frontmatter = typed(self.rest)
+        if len(skill.name) > MAX_PART_BYTES:
+            message = f"The name has over {MAX_PART_BYTES} characters. Shorten it to {MAX_NAME}."
+            raise Refusal(message, self.line("name"))
         can_fire = skill.keywords or skill.examples or skill.always_on or skill.by_name_only
         if not skill.description and not can_fire:
             raise Refusal(
@@ -176,7 +181,8 @@ class _Fields:
         value = self._take("keywords")
         if isinstance(value, str) and typed(value) is not None:
             value = [word.strip().strip("\"'") for word in re.split(r"[,;\n，、]", value)]  # noqa: RUF001
-        return list(dict.fromkeys(word.lower() for word in self._items("keywords", value)))
+        words = (" ".join(word.lower().split()) for word in self._items("keywords", value))
+        return list(dict.fromkeys(words))
 
     def _list(self, key: str) -> list[str]:
         return self._items(key, self._take(key))

@@ -1,0 +1,47 @@
+from pathlib import Path
+
+import pytest
+
+from sotto_app.core.tokens import estimate_tokens
+from sotto_app.skills.bundle import read_path
+from sotto_app.skills.matching.library import match_skills
+from sotto_app.skills.rules import check_skill
+
+STARTERS = read_path(Path(__file__).parents[2] / "skills_seed")
+
+
+def fired(text):
+    return [skill.name for skill in match_skills(STARTERS.skills, text)]
+
+
+def test_starter_skills_keep_every_rule_and_stay_short():
+    assert len(STARTERS.skills) >= 6 and not STARTERS.problems
+    assert not [finding for skill in STARTERS.skills for finding in check_skill(skill)]
+    assert max(estimate_tokens(skill.body) for skill in STARTERS.skills) < 600
+
+
+@pytest.mark.parametrize(
+    ("text", "name"),
+    [
+        ("review this code", "code-review"),
+        ("review this PR", "code-review"),
+        ("review this diff", "code-review"),
+        ("Please review my code:\n\ndef add(a, b):\n    return a - b", "code-review"),
+        ("Could you review my pull request?", "code-review"),
+        ("Debug this stack trace for me", "debugging"),
+        ("Speed up this SQL query", "sql-queries"),
+        ("We need a postmortem for the outage", "incident-postmortem"),
+        ("List the action items from this meeting", "meeting-notes"),
+        ("Reply to this customer complaint", "support-reply"),
+    ],
+)
+def test_a_starter_skill_fires_by_words_alone(text, name):
+    assert fired(text) == [name]
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["Hello", "What is the capital of France?", "Write a poem about rain", "Write a film review"],
+)
+def test_no_starter_skill_fires_for_an_unrelated_request(text):
+    assert fired(text) == []
