@@ -256,6 +256,7 @@ class _Dumper(yaml.SafeDumper):
         return True
 
     def represent_text(self, text: str) -> yaml.ScalarNode:
+        style: str | None
         # YAML counts these three as line breaks, and keeps them only when they are escaped.
         if re.search("[\x85\u2028\u2029]", text):
             style = '"'
