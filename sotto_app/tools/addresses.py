@@ -1,0 +1,66 @@
+"""Which addresses a tool may be reached at."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network, ip_address, ip_network
+
+_NAT64 = IPv6Network("64:ff9b::/96")
+_HOST_NAME = re.compile(r"([\w-]+\.)*[\w-]*[a-z_][\w-]*")
+
+
+@dataclass(frozen=True, slots=True)
+class AddressPolicy:
+    """Public addresses are allowed, link-local ones never, and the rest only as listed here."""
+
+    networks: tuple[IPv4Network | IPv6Network, ...] = ()
+    hosts: frozenset[str] = frozenset()
+    loopback: bool = False
+
+    @classmethod
+    def allowing(cls, entries: Iterable[str], *, loopback: bool = False) -> "AddressPolicy":
+        """From a setting's entries: networks (`10.0.0.0/8`), addresses and host names."""
+        networks, hosts = [], set()
+        for entry in filter(None, map(str.strip, entries)):
+            if _HOST_NAME.fullmatch(_plain(entry)):
+                hosts.add(_plain(entry))
+                continue
+            try:
+                networks.append(ip_network(entry, strict=False))
+            except ValueError:
+                raise ValueError(
+                    f"{entry!r} is not a network, an address or a host name. "
+                    "Write it like 10.0.0.0/8 or tools.internal, with no scheme or port."
+                ) from None
+        return cls(tuple(networks), frozenset(hosts), loopback)
+
+    def refusal(self, host: str, address: str) -> str | None:
+        """Why `host` may not be reached at `address`, or None if it may."""
+        ip = _destination(ip_address(address))
+        if ip.is_link_local:
+            return f"{host} is at a link-local address, which tools may never use."
+        if ip.is_multicast or ip.is_unspecified:
+            return f"{host} is not the address of one machine."
+        listed = _plain(host) in self.hosts or any(ip in network for network in self.networks)
+        if listed or _is_public(ip) or (ip.is_loopback and self.loopback):
+            return None
+        kind = "loopback" if ip.is_loopback else "private"
+        return f"{host} is at a {kind} address. The operator must list it as allowed for tools."
+
+
+def _plain(host: str) -> str:
+    return host.lower().removesuffix(".")
+
+
+def _destination(ip: IPv4Address | IPv6Address) -> IPv4Address | IPv6Address:
+    """The IPv4 address that an IPv6 address stands for, if it does."""
+    if isinstance(ip, IPv4Address):
+        return ip
+    if ip in _NAT64:
+        return IPv4Address(ip.packed[-4:])
+    return ip.ipv4_mapped or ip.sixtofour or ip
+
+
+def _is_public(ip: IPv4Address | IPv6Address) -> bool:
+    site_local = isinstance(ip, IPv6Address) and ip.is_site_local
+    return ip.is_global and not ip.is_reserved and not site_local
