@@ -1,0 +1,1 @@
+"""Memory: five tools over a Stigmem node's HTTP API."""
