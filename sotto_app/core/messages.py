@@ -1,5 +1,6 @@
 """Reading chat messages, which stay in OpenAI's chat format all through a run."""
 
+import json
 from typing import Any, TypeAlias
 
 Json: TypeAlias = dict[str, Any]
@@ -23,3 +24,17 @@ def with_text(message: Message, text: str) -> Message:
     if isinstance(content, list):
         return {**message, "content": [*content, {"type": "text", "text": text}]}
     return {**message, "content": f"{content}\n\n{text}" if content else text}
+
+
+def parse_json(text: str) -> Any:
+    """The value that a model wrote as JSON, or None if it is not JSON."""
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError):
+        return None
+
+
+def canonical_arguments(arguments: str) -> str:
+    """A tool call's arguments in a form that does not depend on spacing or the order of keys."""
+    value = parse_json(arguments)
+    return arguments if value is None else json.dumps(value, sort_keys=True)

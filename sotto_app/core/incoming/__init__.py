@@ -1,0 +1,1 @@
+"""From what an upstream sends back to events and steps."""

@@ -1,0 +1,1 @@
+"""From a plan and an `Ask` to the request that goes upstream."""

@@ -1,0 +1,54 @@
+"""Everything that Sotto says to a model in its own voice.
+
+A plan carries its prompts, so rewording one here never changes what a stored run sent.
+"""
+
+from dataclasses import dataclass, field
+
+DEPTHS = {
+    "minimal": "very brief, a line or two",
+    "low": "brief, just the deciding points",
+    "medium": "moderate, with the main steps and a check of the result",
+    "high": "thorough, weighing other approaches and verifying the result",
+    "xhigh": "very thorough, testing each step and trying to find your own mistakes",
+    "max": "exhaustive, solving it a second way to confirm the first",
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Prompts:
+    tags: str = (
+        "Begin every reply by working the problem out inside <thinking></thinking> tags, also "
+        "before you call a tool and after you get its result. The user does not see that part, so "
+        "do not refer to it. Write your reply to the user after the closing tag.\n"
+        "Keep your thinking {depth}."
+    )
+    skill: str = "## Skill: {name}\n{text}"
+    think: str = (
+        "Do not answer yet. First think step by step about how to respond, as notes to yourself. "
+        "Keep your thinking {depth}."
+    )
+    answer: str = (
+        "Your private notes so far:\n{notes}\n\n"
+        "Now respond, without thinking aloud and without mentioning the notes."
+    )
+    wrap_up: str = (
+        "No more tools can be called. Give your best answer from what you have, and say what "
+        "you could not find out."
+    )
+    json: str = "Reply with JSON only."
+    json_schema: str = "Reply with JSON only, following this schema: {schema}"
+    tools: str = (
+        "You can use these tools:\n{tools}\n\n"
+        'To use one, reply with the JSON {{"tool": NAME, "arguments": ARGUMENTS}}. '
+        'To answer the user, reply with the JSON {{"answer": ANSWER}}.'
+    )
+    tool_result: str = "Result of the tool {name}: {result}"
+    choose: str = (
+        "Here are {count} candidate replies.\n\n{candidates}\n\n"
+        "Which is the most correct? Reply with its number alone."
+    )
+    depths: dict[str, str] = field(default_factory=DEPTHS.copy)
+
+
+PROMPTS = Prompts()

@@ -1,0 +1,142 @@
+"""A run's steps, gathered into turns: one for each model call, with the tool calls that it made."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+
+from sotto_app.core.messages import Json
+from sotto_app.core.steps import Step
+from sotto_app.core.usage import Usage
+
+
+@dataclass(slots=True)
+class Call:
+    """A tool call, and how far it has come."""
+
+    id: str
+    name: str
+    arguments: str
+    position: int = 0
+    opaque: Json = field(default_factory=dict)  # the provider's data, to be sent back with it
+    awaiting: bool = False
+    approval: Step | None = None
+    started: bool = False
+    result: Step | None = None
+
+    @property
+    def approved_arguments(self) -> str:
+        """The arguments to run with: a reviewer's edit, or else the model's own."""
+        return (self.approval and self.approval.data["arguments"]) or self.arguments
+
+    def as_openai(self) -> Json:
+        function = {"name": self.name, "arguments": self.arguments}
+        return {"id": self.id, "type": "function", "function": function}
+
+
+@dataclass(slots=True)
+class Turn:
+    data: Json  # that of the model call's step
+    thinking: str = ""
+    text: str = ""
+    calls: list[Call] = field(default_factory=list)
+    complete: bool = False
+
+    @property
+    def purpose(self) -> str:
+        return str(self.data["purpose"])
+
+    @property
+    def usage(self) -> Usage:
+        return Usage(*self.data["usage"])
+
+
+@dataclass(slots=True)
+class Branch:
+    turns: list[Turn] = field(default_factory=list)
+    notices: list[Step] = field(default_factory=list)
+    last: Step | None = None
+    _unread: list[tuple[int, Step]] = field(default_factory=list)
+
+    @property
+    def rounds(self) -> list[Turn]:
+        """The turns that called tools."""
+        return [turn for turn in self.turns if turn.calls]
+
+    @property
+    def since_tools(self) -> list[Turn]:
+        """The turns after the last one that called tools."""
+        start = len(self.turns)
+        while start and not self.turns[start - 1].calls:
+            start -= 1
+        return self.turns[start:]
+
+    @property
+    def shortened_before(self) -> int:
+        return max((data["before"] for data in self.noticed("shortened")), default=0)
+
+    def noticed(self, kind: str) -> list[Json]:
+        return [step.data for step in self.notices if step.data["kind"] == kind]
+
+    def add(self, position: int, step: Step) -> None:
+        self.last = step
+        if step.type == "notice":
+            self.notices.append(step)
+        elif step.type == "model_call":
+            self.turns.append(Turn(step.data, complete=step.data["produced"] == 0))
+            self._unread = []
+        elif step.type in ("thinking", "answer", "remark", "tool_call"):
+            self._add_output(position, step)
+        elif step.call_id:
+            self._add_progress(step)
+
+    def _add_output(self, position: int, step: Step) -> None:
+        """Of a call that was cut off only the thinking counts, as notes for the next one."""
+        turn = self.turns[-1]
+        if turn.complete:
+            return  # the chosen sample's answer, repeated at the end for readers
+        if step.type == "thinking":
+            turn.thinking = step.text
+        self._unread.append((position, step))
+        if len(self._unread) != turn.data["produced"]:
+            return
+        turn.complete = True
+        for at, output in self._unread:
+            if output.type == "tool_call":
+                opaque = output.data.get("opaque", {})
+                turn.calls.append(Call(output.call_id, output.name, output.text, at, opaque))
+            elif output.type != "thinking":
+                turn.text = output.text
+
+    def _add_progress(self, step: Step) -> None:
+        call = next(call for call in self.turns[-1].calls if call.id == step.call_id)
+        if step.type == "approval_request":
+            call.awaiting = True
+        elif step.type == "approval":
+            call.awaiting, call.approval = False, step
+        elif step.type == "tool_started":
+            call.started = True
+        elif step.type == "tool_result":
+            call.result = step
+
+
+def branches_of(steps: Sequence[Step], count: int = 1) -> list[Branch]:
+    branches = [Branch() for _ in range(count)]
+    for position, step in enumerate(steps):
+        while step.branch >= len(branches):
+            branches.append(Branch())
+        branches[step.branch].add(position, step)
+    return branches
+
+
+def thinking_of(turns: Iterable[Turn]) -> str:
+    return "\n\n".join(turn.thinking for turn in turns if turn.thinking)
+
+
+def usage_of(steps: Iterable[Step]) -> Usage:
+    calls = (Usage(*step.data["usage"]) for step in steps if step.type == "model_call")
+    return sum(calls, Usage())
+
+
+def cost_of(steps: Iterable[Step]) -> float | None:
+    """US dollars, or None where no call had a known price."""
+    costs = [step.data["cost"] for step in steps if "cost" in step.data]
+    return sum(costs) if costs else None
