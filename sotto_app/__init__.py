@@ -1,3 +1,46 @@
 """Sotto as a library. Importing it loads only the standard library."""
 
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from sotto_app.core.events import AnswerDelta, ThinkingDelta, ToolCall
+    from sotto_app.core.thinking import ThinkingConfig
+    from sotto_app.runtime.engine import ThinkingEngine, ThinkingResult
+    from sotto_app.skills.bundle import load_skills
+    from sotto_app.skills.matching import match_skills
+    from sotto_app.skills.skill import Skill
+
 __version__ = "0.1.0"
+
+__all__ = [
+    "AnswerDelta",
+    "Skill",
+    "ThinkingConfig",
+    "ThinkingDelta",
+    "ThinkingEngine",
+    "ThinkingResult",
+    "ToolCall",
+    "__version__",
+    "load_skills",
+    "match_skills",
+]
+
+# Each name is imported when it is first used, so a program pays only for the parts that it needs.
+_MODULES = {
+    "AnswerDelta": "core.events",
+    "ThinkingDelta": "core.events",
+    "ToolCall": "core.events",
+    "ThinkingConfig": "core.thinking",
+    "ThinkingEngine": "runtime.engine",
+    "ThinkingResult": "runtime.engine",
+    "load_skills": "skills.bundle",
+    "match_skills": "skills.matching",
+    "Skill": "skills.skill",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)

@@ -1,0 +1,190 @@
+"""Calling an upstream over HTTP, through the openai SDK's raw `post` on its aiohttp transport."""
+
+import re
+from contextlib import aclosing
+from dataclasses import dataclass, field
+from time import monotonic
+from urllib.parse import parse_qsl, quote
+
+import aiohttp
+import httpx2
+import openai
+
+from sotto_app.core.errors import UpstreamError
+from sotto_app.core.incoming.failures import broken, upstream_error
+from sotto_app.core.messages import Json
+from sotto_app.core.plan import Target
+from sotto_app.runtime import codec
+from sotto_app.runtime.loop import Payloads
+from sotto_app.runtime.sse import EventStream, as_payload
+
+CONNECT_SECONDS = 10
+IDLE_SECONDS = 4  # under the 5 s after which many servers close an idle connection
+MOST_CONNECTIONS = 20_000
+LARGEST_REPLY = 256 * 2**20
+
+_ABOUT_THE_KEY = re.compile(r"key|auth|token|credential|permission|access|forbidden", re.I)
+_INVALID_KEY = re.compile(r"api.?key.{0,12}(not valid|invalid|expired)|valid api.?key", re.I)
+_NETWORK_ERRORS = (openai.APIConnectionError, httpx2.HTTPError, aiohttp.ClientError, TimeoutError)
+
+
+@dataclass(frozen=True, slots=True)
+class Endpoint:
+    name: str
+    base_url: str
+    api_key: str = field(default="", repr=False)
+    timeout: float = 600  # for a whole reply, or from one event of a stream to the next
+    retries: int = 2
+
+
+class _Sdk(openai.AsyncOpenAI):
+    """A client that sends only the headers of each call, and none from `OPENAI_*` variables."""
+
+    @property
+    def default_headers(self) -> dict[str, str | openai.Omit]:
+        return {"Content-Type": "application/json", "User-Agent": "sotto"}
+
+    def _auth_headers(self, security: object) -> dict[str, str]:
+        return {}
+
+    def _validate_headers(self, headers: object, custom_headers: object) -> None:
+        """A local server needs no key."""
+
+
+class UpstreamClient:
+    """Belongs to the event loop on which it is first used."""
+
+    def __init__(self) -> None:
+        limits = httpx2.Limits(max_connections=MOST_CONNECTIONS, keepalive_expiry=IDLE_SECONDS)
+        http = openai.DefaultAioHttpClient(limits=limits, follow_redirects=False)
+        self._sdk = _Sdk(api_key="unused", http_client=http, max_retries=0)
+
+    async def close(self) -> None:
+        await self._sdk.close()
+
+    async def send(self, endpoint: Endpoint, target: Target, path: str, body: Json) -> Payloads:
+        try:
+            response = await self._post(endpoint, target, path, body)
+            try:
+                streamed = "event-stream" in response.headers.get("content-type", "")
+                read = _events if streamed else _whole
+                async with aclosing(read(response, endpoint)) as batches:
+                    async for payloads in batches:
+                        yield payloads
+            finally:
+                await response.aclose()
+        except openai.APIStatusError as error:
+            raise _refusal(endpoint, error.response) from None
+        except _NETWORK_ERRORS as error:
+            raise _unreachable(endpoint, error) from None
+
+    async def _post(
+        self, endpoint: Endpoint, target: Target, path: str, body: Json
+    ) -> httpx2.Response:
+        headers = {"Authorization": f"Bearer {endpoint.api_key}"} if endpoint.api_key else {}
+        if target.profile.auth == "azure":
+            headers["api-key"] = endpoint.api_key
+        timeout = httpx2.Timeout(endpoint.timeout, connect=min(CONNECT_SECONDS, endpoint.timeout))
+        return await self._sdk.post(
+            _url(endpoint.base_url, target, path),
+            cast_to=httpx2.Response,
+            content=codec.dumps(body),
+            options={"headers": headers, "timeout": timeout},
+            stream=True,
+        )
+
+
+def _url(base_url: str, target: Target, path: str) -> str:
+    """Azure's versioned API names the deployment in the path; all else appends to the base."""
+    root, mark, query = base_url.partition("?")
+    root = root.rstrip("/")
+    if target.profile.auth == "azure" and not root.endswith("/v1"):
+        resource, _, deployment = root.removesuffix("/openai").partition("/openai/deployments/")
+        deployment = deployment or quote(target.model, safe="")
+        if "api-version" not in dict(parse_qsl(query)):
+            root = f"{resource}/openai/v1"
+        elif path == "/responses":
+            root = f"{resource}/openai"
+        else:
+            root = f"{resource}/openai/deployments/{deployment}"
+    return f"{root}{path}{mark}{query}"
+
+
+async def _events(response: httpx2.Response, endpoint: Endpoint) -> Payloads:
+    stream, size, heard = EventStream(), 0, monotonic()
+    async for received in response.aiter_bytes():
+        size += len(received)
+        _check(endpoint, size, heard)
+        if payloads := stream.feed(received):
+            yield _without_key(endpoint, payloads)
+            heard = monotonic()
+    yield _without_key(endpoint, stream.close())
+
+
+async def _whole(response: httpx2.Response, endpoint: Endpoint) -> Payloads:
+    body, began = bytearray(), monotonic()
+    async for received in response.aiter_bytes():
+        body += received
+        _check(endpoint, len(body), began)
+    try:
+        payloads = [as_payload(codec.loads(bytes(body)))]
+    except ValueError:
+        if not body.lstrip().startswith((b"data:", b"event:")):
+            raise broken("is not JSON") from None
+        stream = EventStream()  # Some servers stream under the wrong content type.
+        payloads = stream.feed(bytes(body)) + stream.close()
+    yield _without_key(endpoint, payloads)
+
+
+def _check(endpoint: Endpoint, size: int, since: float) -> None:
+    """Bytes that keep coming without adding up to anything do not stop the clock."""
+    if size > LARGEST_REPLY:
+        raise broken(f"is larger than {LARGEST_REPLY // 2**20} MB")
+    if monotonic() - since > endpoint.timeout:
+        raise TimeoutError
+
+
+def _without_key(endpoint: Endpoint, payloads: list[Json]) -> list[Json]:
+    """An error inside a reply is the last thing in it, and may quote the key."""
+    for index, payload in list(enumerate(payloads))[-2:]:
+        if endpoint.api_key and (payload.get("error") or payload.get("type") == "error"):
+            payloads[index] = codec.loads(_redacted(endpoint, codec.dumps(payload).decode()))
+    return payloads
+
+
+def _redacted(endpoint: Endpoint, text: str) -> str:
+    # A placeholder such as "x" is no secret, and replacing it would garble the message.
+    return text.replace(endpoint.api_key, "[key]") if len(endpoint.api_key) >= 8 else text
+
+
+def _refusal(endpoint: Endpoint, response: httpx2.Response) -> UpstreamError:
+    text, status = _redacted(endpoint, response.text), response.status_code
+    if status < 400:
+        return broken(f"is a redirect (HTTP {status}); set the upstream's URL to where it leads")
+    about_key = _ABOUT_THE_KEY if status == 403 else _INVALID_KEY
+    if status == 401 or (status in (400, 403) and about_key.search(text)):
+        # Its message is left out: providers quote part of the key in it.
+        message = (
+            f"The upstream '{endpoint.name}' refused Sotto's API key for it (HTTP {status}). Your "
+            "own key is fine; an operator must check UPSTREAM_API_KEY or the key in the admin."
+        )
+        return UpstreamError(message, 502, code="upstream_key_refused")
+    try:
+        body = codec.loads(text)
+    except ValueError:
+        body = text or f"HTTP {status}"
+    retry_after = response.headers.get("retry-after", "")
+    is_sound = re.fullmatch(r"[\w ,:.+-]{1,40}", retry_after, re.ASCII)
+    return upstream_error(body, status, retry_after if is_sound else None)
+
+
+def _unreachable(endpoint: Endpoint, error: BaseException) -> UpstreamError:
+    while error.__cause__ and not isinstance(error, httpx2.ReadTimeout | httpx2.ReadError):
+        error = error.__cause__
+    if isinstance(error, httpx2.ReadTimeout) or type(error) is TimeoutError:
+        message = f"The upstream '{endpoint.name}' gave no reply within {endpoint.timeout:g} s."
+        return UpstreamError(message, 504, code="upstream_timeout")
+    if isinstance(error, httpx2.ReadError | aiohttp.ServerDisconnectedError):
+        return broken("ended before it was complete")
+    message = f"The upstream '{endpoint.name}' could not be reached ({type(error).__name__})."
+    return UpstreamError(message, 502, code="upstream_unreachable")
