@@ -13,7 +13,6 @@ from dataclasses import dataclass
 import aiohttp
 from yarl import URL
 
-from sotto_app import __version__
 from sotto_app.tools.addresses import AddressPolicy
 from sotto_app.tools.tool import ToolError
 
@@ -65,7 +64,7 @@ async def open_request(
     session = aiohttp.ClientSession(
         connector=aiohttp.TCPConnector(socket_factory=guard.open_socket),
         cookie_jar=aiohttp.DummyCookieJar(),
-        headers={"User-Agent": f"sotto/{__version__}"},
+        headers={"User-Agent": "sotto"},
         timeout=aiohttp.ClientTimeout(sock_connect=CONNECT_SECONDS),
         trust_env=False,
     )
