@@ -7,6 +7,7 @@ if TYPE_CHECKING:
     from sotto_app.core.events import AnswerDelta, ThinkingDelta, ToolCall
     from sotto_app.core.thinking import ThinkingConfig
     from sotto_app.runtime.engine import ThinkingEngine, ThinkingResult
+    from sotto_app.runtime.stigmem_adapter import STIGMEM_TOOLS, StigmemOpenAIToolsAdapter
     from sotto_app.skills.bundle import load_skills
     from sotto_app.skills.matching import match_skills
     from sotto_app.skills.skill import Skill
@@ -14,8 +15,10 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 __all__ = [
+    "STIGMEM_TOOLS",
     "AnswerDelta",
     "Skill",
+    "StigmemOpenAIToolsAdapter",
     "ThinkingConfig",
     "ThinkingDelta",
     "ThinkingEngine",
@@ -34,6 +37,8 @@ _MODULES = {
     "ThinkingConfig": "core.thinking",
     "ThinkingEngine": "runtime.engine",
     "ThinkingResult": "runtime.engine",
+    "STIGMEM_TOOLS": "runtime.stigmem_adapter",
+    "StigmemOpenAIToolsAdapter": "runtime.stigmem_adapter",
     "load_skills": "skills.bundle",
     "match_skills": "skills.matching",
     "Skill": "skills.skill",
