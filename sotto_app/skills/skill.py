@@ -21,8 +21,8 @@ class Skill:
 
     def terms(self) -> list[str]:
         """The keywords if there are any, else the description's salient words."""
-        from sotto_app.skills.matching.words import terms_of  # matching imports this module
+        from sotto_app.skills.matching.words import salient_terms  # matching imports Skill
 
         if self.keywords:
             return list(self.keywords)
-        return list(dict.fromkeys(word for _, word in terms_of(self.description)))
+        return salient_terms(self.description)

@@ -2,10 +2,14 @@
 
 from sotto_app.skills.matching.caps import SkillCaps
 from sotto_app.skills.matching.conversation import choose_skills, is_quick
+from sotto_app.skills.matching.embedder import (
+    DEFAULT_MODEL,
+    Embedder,
+    LocalEmbedder,
+    ModelUnavailable,
+)
 from sotto_app.skills.matching.library import match_skills, skills_for
-from sotto_app.skills.matching.local_model import DEFAULT_MODEL, LocalEmbedder, ModelUnavailable
 from sotto_app.skills.matching.matcher import Matcher
-from sotto_app.skills.matching.vectors import Embedder
 from sotto_app.skills.matching.verdicts import Match, Verdict
 
 __all__ = [

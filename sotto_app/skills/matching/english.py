@@ -37,3 +37,24 @@ def stem(word: str) -> str:
     for ending, replacement in _ENDINGS:
         word = ending.sub(replacement, word)
     return word
+
+
+# Words that turn up in requests on any subject, so that sharing one proves little.
+_EVERYDAY = """
+able access across action actual add allow answer app apply approach area assist assistance
+available back bad base based begin best better big bit bring build call case change check choose
+clear close come common complete comprehensive consider content context correct create current day
+decide define describe description detail detailed develop different discover easy effective enable
+end ensure entire example exist experience explain explore fact fast feel few find first follow
+form format free full general generate given good great group handle happen high hour idea identify
+important improve info information input interest item keep kind know large last late latest lead
+learn least less level life line list little live long lot low main mean minute month move multiple
+name new next number offer old open option order output overview part particular people perform
+person place plugin point popular prepare present problem process produce program purpose put
+question quick read ready real reason receive recent related relevant request require result return
+right run say search see select send sentence service set several share short show similar simple
+single small specific start state step still suggest support system take talk task team term text
+think three time today tool top topic try turn two type understand update value various view week
+whole wonder word work world write year
+"""
+EVERYDAY = frozenset(map(stem, _EVERYDAY.split()))

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from sotto_app.core.equipment import SkillChoice
 from sotto_app.core.messages import Message
 from sotto_app.skills.matching.conversation import choose_skills
+from sotto_app.skills.matching.embedder import Embedder
 from sotto_app.skills.matching.matcher import Matcher
 from sotto_app.skills.matching.memory import Memory
 from sotto_app.skills.matching.pieces import both_ends
 from sotto_app.skills.matching.profile import Profile
-from sotto_app.skills.matching.vectors import Embedder
 from sotto_app.skills.matching.verdicts import Match, Verdict
-from sotto_app.skills.matching.words import stems_of
+from sotto_app.skills.matching.words import fold, stems_of
 from sotto_app.skills.skill import Skill
 
 _matchers: Memory[Matcher] = Memory(8)
@@ -30,8 +30,9 @@ def match_skills(
     matches = matcher.rank(text, limit=len(matcher.skills), caps=None)
     if embedder is not None:
         return [m.skill for m in matches if m.fired or m.verdict is Verdict.OUTRANKED]
-    stems = set(stems_of(both_ends(text)))
-    return [match.skill for match in matches if _has_hits(match, stems, min_hits)]
+    text = fold(both_ends(text))
+    stems = stems_of(text)
+    return [match.skill for match in matches if _has_hits(match, text, stems, min_hits)]
 
 
 def skills_for(
@@ -41,12 +42,15 @@ def skills_for(
     return choose_skills(_matcher_for(skills, embedder), messages)
 
 
-def _has_hits(match: Match, stems: set[str], min_hits: int) -> bool:
+def _has_hits(match: Match, text: str, stems: set[str], min_hits: int) -> bool:
     by_score = match.verdict in (Verdict.FITS, Verdict.OUTRANKED, Verdict.TOO_WEAK)
     if not by_score or match.skill.keywords:
         return match.fired
-    terms = set(stems_of(" ".join(match.skill.terms())))
-    return bool(terms) and len(terms & stems) >= min(min_hits, len(terms))
+    terms = match.skill.terms()
+    phrases = [term for term in terms if " " in term]
+    words = stems_of(" ".join(terms))
+    hits = len(words & stems) + sum(phrase in text for phrase in phrases)
+    return bool(terms) and hits >= min(min_hits, len(words) + len(phrases))
 
 
 def _matcher_for(skills: Sequence[Skill], embedder: Embedder | None) -> Matcher:

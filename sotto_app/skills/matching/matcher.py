@@ -1,6 +1,6 @@
 """Ranking a catalogue of skills for one text."""
 
-from collections import ChainMap, defaultdict
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from copy import copy
 from dataclasses import replace
@@ -9,12 +9,12 @@ from typing import Literal, TypeAlias
 
 from sotto_app.skills.matching import verdicts
 from sotto_app.skills.matching.caps import DEFAULT_CAPS, Allowance, SkillCaps
+from sotto_app.skills.matching.embedder import Embedder
 from sotto_app.skills.matching.keywords import KeywordIndex
 from sotto_app.skills.matching.memory import Memory, digest
-from sotto_app.skills.matching.pieces import both_ends, pieces_of
+from sotto_app.skills.matching.pieces import both_ends
 from sotto_app.skills.matching.profile import Profile
 from sotto_app.skills.matching.scoring import FIRES_AT, Evidence, Scorer
-from sotto_app.skills.matching.vectors import Embedder, Vectors
 from sotto_app.skills.matching.verdicts import Match, Verdict
 from sotto_app.skills.matching.word_index import WordIndex
 from sotto_app.skills.matching.words import wording
@@ -49,42 +49,34 @@ class Matcher:
         known = {profile: profile for profile in previous._profiles} if previous else {}
         self._profiles: list[Profile] = [known.get(p, p) for p in map(Profile.of, self.skills)]
         self._keywords = KeywordIndex([profile.keywords for profile in self._profiles])
-        self._examples = _by_wording(profile.examples for profile in self._profiles)
-        self._counter_examples = _by_wording(p.counter_examples for p in self._profiles)
-        self._scorer = Scorer(self._profiles, WordIndex(self._profiles))
+        self._wordings: dict[str, set[int]] = defaultdict(set)
+        for position, profile in enumerate(self._profiles):
+            for worded in (*profile.example_wordings, *profile.counter_wordings):
+                self._wordings[worded].add(position)
         self._hidden: Memory[frozenset[int]] = Memory(64)
         self._rankings: Memory[tuple[Match, ...]] = Memory(_REMEMBERED_MESSAGES)
-        self._source: Vectors | None = None
-        self.vectors: dict[str, bytes] = {}  # every vector that the skills need, by text
-        if embedder is not None:
-            self._add_meaning(embedder, stored or {}, previous)
+        self.kind: Literal["words", "hybrid"] = "words" if embedder is None else "hybrid"
 
-    def _add_meaning(
-        self, embedder: Embedder, stored: Mapping[str, bytes], previous: "Matcher | None"
-    ) -> None:
-        from sotto_app.skills.matching.meaning_index import MeaningIndex
+        before = previous._scorer if previous else None
+        words = WordIndex([p.passage for p in self._profiles], before.words if before else None)
+        self._scorer: Scorer = Scorer(self._profiles, words)
+        if embedder is not None and any(profile.embedded_texts for profile in self._profiles):
+            from sotto_app.skills.matching.meaning_index import MeaningIndex  # loads numpy
 
-        if previous and previous._source and previous._source.embedder == embedder:
-            self._source = previous._source
-            stored = ChainMap(previous.vectors, dict(stored))
-        else:
-            self._source = Vectors(embedder)
-        texts = [text for p in self._profiles for text in p.texts + p.counter_texts]
-        self.vectors = self._source.of_skills(texts, stored)
-        if self.vectors:
-            self._scorer = replace(self._scorer, meaning=MeaningIndex(self._profiles, self.vectors))
+            earlier = before.meaning if before else None
+            meaning = MeaningIndex(self._profiles, embedder, stored or {}, earlier)
+            self._scorer = replace(self._scorer, meaning=meaning)
 
     @property
-    def kind(self) -> Literal["words", "hybrid"]:
-        return "hybrid" if self._source else "words"
+    def vectors(self) -> Mapping[str, bytes]:
+        """Every vector that this matcher needs, by text: what to store for the next one."""
+        return self._scorer.meaning.vectors if self._scorer.meaning else {}
 
     @cached_property
     def by_words(self) -> "Matcher":
         """This matcher without its embedder, for when that fails or would take too long."""
-        if not self._source:
-            return self
         plain = copy(self)
-        plain._source, plain._scorer = None, replace(self._scorer, meaning=None)
+        plain.kind, plain._scorer = "words", replace(self._scorer, meaning=None)
         return plain
 
     def rank(
@@ -101,7 +93,7 @@ class Matcher:
         The skills named in `include` are listed however poorly they fit.
         """
         wanted = [p for p, s in enumerate(self.skills) if s.name in include] if include else []
-        matches = self._judge(both_ends(text), self._hidden_by(allowed), limit, wanted)
+        matches = self._judge(both_ends(text), self._hidden_by(allowed), max(limit, _SHOWN), wanted)
         if caps:
             matches = Allowance(caps).admit(matches)
         listed = {id(match.skill) for match in matches}
@@ -140,73 +132,56 @@ class Matcher:
     def _judge(
         self, text: str, hidden: frozenset[int], count: int, wanted: Sequence[int] = ()
     ) -> list[Match]:
-        evidence = self._weigh(text, hidden, max(count, _SHOWN))
         keywords = self._keywords.find(text)
         worded = wording(text)
-        examples = self._examples.get(worded, {})
-        for position, counter in self._counter_examples.get(worded, {}).items():
-            found = evidence.get(position, Evidence(0.0))
-            evidence[position] = replace(found, counter_example=counter)
-        # In a short catalogue the author expects to see every skill, keywords or not.
-        positions = {*evidence, *keywords, *examples, *wanted, *range(len(self.skills))[:count]}
+        positions = {*wanted, *keywords, *self._wordings.get(worded, ())}
+        if len(self.skills) <= count:
+            positions.update(range(len(self.skills)))
+        positions -= hidden
+        evidence = self._scorer.score(text, hidden, count, positions)
+        evidence = dict.fromkeys(positions, Evidence()) | evidence
         judged = [
-            (self._match(p, found, keywords.get(p, []), p in examples), found)
-            for p in sorted(positions - hidden)
-            for found in [evidence.get(p, Evidence(0.0))]
+            (self._match(position, found, keywords.get(position, []), worded), found)
+            for position, found in sorted(evidence.items())
         ]
         judged.sort(key=lambda pair: (-pair[0].score, pair[0].skill.name))
         return sorted(_contested(judged), key=lambda match: not match.fired)
 
-    def _weigh(self, text: str, hidden: frozenset[int], count: int) -> dict[int, Evidence]:
-        pieces = pieces_of(text)
-        embeds = self._source and self.embeds()
-        vectors = (
-            self._source.of_message(pieces) if embeds and self._source else [b""] * len(pieces)
-        )
-        best: dict[int, Evidence] = {}
-        for piece, vector in zip(pieces, vectors, strict=True):
-            for position, found in self._scorer.score(piece, vector, hidden, count).items():
-                if position not in best or found.score > best[position].score:
-                    best[position] = found
-        return best
-
-    def _match(self, position: int, found: Evidence, hits: list[str], is_example: bool) -> Match:
-        skill, keywords = self.skills[position], self._profiles[position].keywords
+    def _match(self, position: int, found: Evidence, hits: list[str], worded: str) -> Match:
+        skill, profile = self.skills[position], self._profiles[position]
+        is_example = worded in profile.example_wordings
+        counter = profile.counter_wordings.get(worded, "" if is_example else found.counter_example)
         score = 1.0 if is_example else 1 - 0.1 / len(hits) if hits else found.score
         if skill.by_name_only:
             verdict, reason = Verdict.BY_NAME_ONLY, verdicts.BY_NAME_ONLY
         elif skill.always_on:
             verdict, reason = Verdict.ALWAYS_ON, verdicts.ALWAYS_ON
-        elif found.counter_example:
-            verdict = Verdict.COUNTER_EXAMPLE
-            reason = verdicts.counter_example(found.counter_example)
+        elif counter:
+            verdict, reason = Verdict.COUNTER_EXAMPLE, verdicts.counter_example(counter)
         elif is_example:
             verdict, reason = Verdict.EXAMPLE, verdicts.EXAMPLE
         elif hits:
             verdict, reason = Verdict.KEYWORD, verdicts.keyword_found(hits)
         elif score >= FIRES_AT:
             verdict, reason = Verdict.FITS, verdicts.fits(found)
-        elif keywords:
-            verdict, reason = Verdict.NO_KEYWORD, verdicts.no_keyword(keywords)
+        elif profile.keywords:
+            verdict, reason = Verdict.NO_KEYWORD, verdicts.no_keyword(profile.keywords)
         else:
             verdict, reason = Verdict.TOO_WEAK, verdicts.too_weak(found)
         return Match(skill, round(score, 3), verdict, reason)
 
 
 def _contested(judged: list[tuple[Match, Evidence]]) -> Iterable[Match]:
-    """Of the skills that merely fit, only the best and those close behind it fire."""
-    best = next((m for m, _ in judged if m.verdict in (Verdict.EXAMPLE, Verdict.FITS)), None)
+    """A skill that fits less well than the best fires only for another part of the request."""
+    best: Match | None = None
+    claimed: set[str] = set()
     for match, found in judged:
-        if best and match.verdict is Verdict.FITS and match.score < best.score - _CLOSE_SECOND:
-            reason = verdicts.outranked(found, best.skill.name)
-            yield replace(match, verdict=Verdict.OUTRANKED, reason=reason)
-        else:
-            yield match
-
-
-def _by_wording(texts_by_skill: Iterable[Sequence[str]]) -> dict[str, dict[int, str]]:
-    owners: dict[str, dict[int, str]] = defaultdict(dict)
-    for position, texts in enumerate(texts_by_skill):
-        for text in texts:
-            owners[wording(both_ends(text))][position] = text
-    return owners
+        if best and match.verdict is Verdict.FITS:
+            is_close = match.score >= best.score - _CLOSE_SECOND
+            if not is_close and len(found.distinctive_words - claimed) < 2:
+                reason = verdicts.outranked(found, best.skill.name)
+                match = replace(match, verdict=Verdict.OUTRANKED, reason=reason)
+        if match.verdict in (Verdict.EXAMPLE, Verdict.FITS):
+            best = best or match
+            claimed |= found.distinctive_words
+        yield match

@@ -1,34 +1,79 @@
-"""Scoring skills by how near their meaning is to a request's. Needs numpy."""
+"""How near each skill's meaning is to a request's. Needs numpy."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
-from numpy.typing import NDArray
 
+from sotto_app.skills.matching.background import ORDINARY, RELATED
+from sotto_app.skills.matching.embedder import Embedder
 from sotto_app.skills.matching.profile import Profile
+from sotto_app.skills.matching.vectors import Floats, Vectors, unit
 
-Floats = NDArray[np.float32]
+_DESCRIPTION_WEIGHT = 2  # against 1 for each example
+_RELATED_COSINE = 0.34  # what the default model gives the RELATED pairs
 
 
 class MeaningIndex:
-    def __init__(self, profiles: Sequence[Profile], vectors: Mapping[str, bytes]) -> None:
-        self._vectors = vectors
-        width = len(next(iter(vectors.values()))) // 4
-        self._skills = np.zeros((len(profiles), width), np.float32)
-        for position, profile in enumerate(profiles):
-            if profile.texts:
-                self._skills[position] = _unit(self._rows(profile.texts).sum(axis=0))
+    """Cosines are taken about the mean of ordinary requests, and scaled by the RELATED pairs.
 
-    def scores(self, vector: bytes) -> Floats:
-        return np.einsum("ij,j->i", self._skills, _unit(np.frombuffer(vector, np.float32)))
+    Some models give 0.8 to any two texts, and others 0.1. This puts them all on one scale.
+    """
 
-    def likeness(self, vector: bytes, texts: Sequence[str]) -> list[float]:
-        return (self._rows(texts) @ _unit(np.frombuffer(vector, np.float32))).tolist()
+    def __init__(
+        self,
+        profiles: Sequence[Profile],
+        embedder: Embedder,
+        stored: Mapping[str, bytes],
+        previous: "MeaningIndex | None",
+    ) -> None:
+        if previous and previous._source.embedder != embedder:
+            previous = None
+        self._source: Vectors = previous._source if previous else Vectors(embedder)
+        descriptions, requests = zip(*RELATED, strict=True)
+        texts = [*ORDINARY, *descriptions, *requests]
+        texts += [text for profile in profiles for text in profile.embedded_texts]
+        known = {**stored, **previous.vectors} if previous else stored
+        self.vectors: dict[str, bytes] = self._source.of_skills(texts, known)
 
-    def _rows(self, texts: Sequence[str]) -> Floats:
-        joined = b"".join(self._vectors[text] for text in texts)
-        return _unit(np.frombuffer(joined, np.float32).reshape(len(texts), -1))
+        self._origin = self._stored(ORDINARY).mean(axis=0)
+        self._ordinary = self._directions(ORDINARY)
+        related = (self._directions(descriptions) * self._directions(requests)).sum(axis=1).mean()
+        self._scale = float(np.clip(_RELATED_COSINE / max(related, 1e-6), 0.5, 1.5))
 
+        reused = dict(zip(previous._profiles, previous._skills, strict=True)) if previous else {}
+        self._profiles: Sequence[Profile] = profiles
+        self._skills: Floats = np.array(
+            [reused[p] if p in reused else self._centre(p) for p in profiles], np.float32
+        )
 
-def _unit(vectors: Floats) -> Floats:
-    return vectors / np.maximum(np.linalg.norm(vectors, axis=-1, keepdims=True), 1e-9)
+    def embed(self, pieces: Sequence[str]) -> list[Floats]:
+        return [unit(v - self._origin) * self._scale for v in self._source.of_message(pieces)]
+
+    def shortlist(self, request: Floats, hidden: Collection[int], count: int) -> list[int]:
+        # Not `@`: for a large catalogue, BLAS would wake a thread on every core.
+        nearness = np.einsum("ij,j->i", self._skills, request)
+        nearness[list(hidden)] = -np.inf
+        nearest = np.argpartition(-nearness, min(count, len(nearness) - 1))[:count]
+        return [position for position in nearest.tolist() if position not in hidden]
+
+    def nearness(self, request: Floats, positions: Sequence[int]) -> list[float]:
+        return np.einsum("ij,j->i", self._skills[list(positions)], request).tolist()
+
+    def ordinariness(self, request: Floats) -> float:
+        """How near the request is to one that calls for no skill."""
+        return float((self._ordinary @ request).max())
+
+    def likeness(self, request: Floats, text: str) -> float:
+        """How near the request is to one example or counter-example."""
+        return float(self._directions([text])[0] @ request)
+
+    def _centre(self, profile: Profile) -> Floats:
+        texts = [profile.outline] * _DESCRIPTION_WEIGHT if profile.outline else []
+        texts += profile.example_lines
+        return unit(self._directions(texts).sum(axis=0)) if texts else np.zeros_like(self._origin)
+
+    def _directions(self, texts: Sequence[str]) -> Floats:
+        return unit(self._stored(texts) - self._origin)
+
+    def _stored(self, texts: Sequence[str]) -> Floats:
+        return np.array([np.frombuffer(self.vectors[text], np.float32) for text in texts])

@@ -1,8 +1,10 @@
-"""A small embedding model, run in this process."""
+"""What an embedder is, and one that runs a small model in this process."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
+
+Embedder: TypeAlias = Callable[[Sequence[str]], Iterable[Any]]  # one vector for each text
 
 DEFAULT_MODEL = "Xenova/all-MiniLM-L6-v2"
 
