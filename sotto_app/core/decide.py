@@ -10,10 +10,9 @@ from dataclasses import replace
 
 from sotto_app.core import rounds, samples
 from sotto_app.core.actions import Action, Ask, CallModel, Finish, Record
-from sotto_app.core.errors import Problem
-from sotto_app.core.outcome import Choice, Outcome
+from sotto_app.core.outcome import Choice, Outcome, failed
 from sotto_app.core.plan import Plan
-from sotto_app.core.steps import Step, notice
+from sotto_app.core.steps import Step, notice, problem_of
 from sotto_app.core.thinking import holds_budget
 from sotto_app.core.turns import Branch, Turn, branches_of, thinking_of, usage_of
 
@@ -57,12 +56,7 @@ def _after_failure(branch: Branch, number: int, steps: Sequence[Step]) -> Action
         return Record((notice("dropped", text, number, field=field),))
     if error.data.get("overflow") and (shortened := rounds.shorten(branch)):
         return Record((shortened,))
-    return Finish(Outcome("failed", usage=usage_of(steps), problem=problem_of(error)))
-
-
-def problem_of(error: Step) -> Problem:
-    details = ("status", "param", "code", "kind", "retry_after")
-    return Problem(error.text, **{name: error.data[name] for name in details if name in error.data})
+    return Finish(failed(steps, problem_of(error)))
 
 
 def _between_rounds(plan: Plan, trunk: Branch, steps: Sequence[Step]) -> Action | None:
@@ -143,7 +137,7 @@ def _among_samples(plan: Plan, branches: list[Branch], steps: Sequence[Step]) ->
         return CallModel((first,))
     if _hands_back(plan, trunk):
         return _finish(plan, steps, [(0, trunk)])
-    shared = trunk.turns[: len(trunk.turns) - len(trunk.since_tools)]
+    shared = trunk.until_tools
     lines = [trunk] + [Branch(shared + b.turns, trunk.notices + b.notices) for b in branches[1:]]
     asks = [ask for number, line in enumerate(lines) if (ask := _next_ask(plan, line, number))]
     if asks:

@@ -1,10 +1,12 @@
 """How a run ended, as its client is told."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from sotto_app.core.errors import Problem
 from sotto_app.core.messages import Json, Message
-from sotto_app.core.turns import Call
+from sotto_app.core.steps import Step
+from sotto_app.core.turns import Call, usage_of
 from sotto_app.core.usage import Usage
 
 
@@ -37,4 +39,10 @@ class Outcome:
     choices: tuple[Choice, ...] = ()
     usage: Usage = field(default_factory=Usage)
     problem: Problem | None = None
+    ran_tools: bool = False  # of a failed run: asking again could repeat a side effect
     extras: Json = field(default_factory=dict)  # the upstream's system_fingerprint and the like
+
+
+def failed(steps: Sequence[Step], problem: Problem) -> Outcome:
+    ran_tools = any(step.type == "tool_started" for step in steps)
+    return Outcome("failed", usage=usage_of(steps), problem=problem, ran_tools=ran_tools)

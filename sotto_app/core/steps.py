@@ -18,8 +18,9 @@ A model call's step comes first, and `produced` counts the steps that follow fro
 off between them shows that the call is incomplete.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 
+from sotto_app.core.errors import Problem
 from sotto_app.core.messages import Json
 
 _TEXT_KEYS = {"tool_call": "arguments", "tool_result": "result"}
@@ -42,6 +43,18 @@ class Step:
 
 def notice(kind: str, text: str, branch: int = 0, **data: object) -> Step:
     return Step("notice", branch, text, data={"kind": kind, **data})
+
+
+def failure(problem: Problem, branch: int = 0, final: bool = True, **data: object) -> Step:
+    """An attempt that failed. A `final` one is not followed by another."""
+    details = asdict(problem) | data
+    kept = {name: value for name, value in details.items() if value and name != "message"}
+    return Step("error", branch, problem.message, data=kept | {"final": final})
+
+
+def problem_of(error: Step) -> Problem:
+    details = ("status", "param", "code", "kind", "retry_after")
+    return Problem(error.text, **{name: error.data[name] for name in details if name in error.data})
 
 
 def approval(

@@ -70,6 +70,10 @@ class Branch:
         return self.turns[start:]
 
     @property
+    def until_tools(self) -> list[Turn]:
+        return self.turns[: len(self.turns) - len(self.since_tools)]
+
+    @property
     def shortened_before(self) -> int:
         return max((data["before"] for data in self.noticed("shortened")), default=0)
 
@@ -125,6 +129,13 @@ def branches_of(steps: Sequence[Step], count: int = 1) -> list[Branch]:
             branches.append(Branch())
         branches[step.branch].add(position, step)
     return branches
+
+
+def turns_behind(steps: Sequence[Step], branch: int) -> list[Turn]:
+    """The turns that led to a branch's reply. A sample shares the trunk's tool rounds."""
+    branches = branches_of(steps, branch + 1)
+    shared = branches[0].until_tools if branch and branches[0].noticed("chosen") else []
+    return [turn for turn in shared + branches[branch].turns if turn.purpose != "choose"]
 
 
 def thinking_of(turns: Iterable[Turn]) -> str:

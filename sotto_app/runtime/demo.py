@@ -15,7 +15,7 @@ NAME = "demo"
 PROFILE = Profile(
     strategy="visible_native", off={"reasoning_effort": "none"}, thinks_with_json=True
 )
-TARGET = Target(NAME, NAME, PROFILE)
+TARGET = Target("(demo)", NAME, PROFILE)
 TOOL = ToolSpec(
     "count_words",
     "Count the words of a text.",

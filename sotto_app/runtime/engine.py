@@ -16,7 +16,7 @@ from sotto_app.core.plan import Plan, Target, tool_name
 from sotto_app.core.providers import profile_for, provider_of
 from sotto_app.core.steps import Step
 from sotto_app.core.thinking import EFFORTS, MODES, ThinkingConfig
-from sotto_app.core.turns import Turn, branches_of
+from sotto_app.core.turns import turns_behind
 from sotto_app.runtime.concurrency import without_event_loop
 from sotto_app.runtime.library_shell import LibraryShell
 from sotto_app.runtime.loop import Loop
@@ -145,12 +145,9 @@ def _result(loop: Loop, shell: LibraryShell, done: Done) -> ThinkingResult:
 
 def _story(steps: list[Step], outcome: Outcome) -> list[Json]:
     """The steps that readers see, with each tool's result right after its call."""
-    choice, branches = outcome.choices[0], branches_of(steps)
-    trunk = branches[0]
-    shared: list[Turn] = trunk.turns[: len(trunk.turns) - len(trunk.since_tools)]
-    story = []
-    for turn in shared + branches[choice.branch].since_tools:
-        if turn.thinking and turn.purpose != "choose":
+    choice, story = outcome.choices[0], []
+    for turn in turns_behind(steps, choice.branch):
+        if turn.thinking:
             story.append(Step("thinking", text=turn.thinking.strip()))
         for call in turn.calls:
             if call.result:

@@ -7,7 +7,6 @@ does the I/O and holds no rules.
 from collections import Counter
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
-from dataclasses import asdict
 from time import monotonic, time
 from typing import NamedTuple, Protocol, TypeAlias
 
@@ -18,10 +17,10 @@ from sotto_app.core.errors import Problem, UpstreamError
 from sotto_app.core.events import AnswerDelta, Event, closing_events
 from sotto_app.core.incoming.reader import Reader
 from sotto_app.core.messages import Json
-from sotto_app.core.outgoing.request import OVERFLOW, UpstreamRequest, request_for
+from sotto_app.core.outgoing.request import UpstreamRequest, overflows, request_for
 from sotto_app.core.plan import Plan, Target
 from sotto_app.core.rounds import result_step
-from sotto_app.core.steps import Step
+from sotto_app.core.steps import Step, failure
 from sotto_app.core.turns import Call
 
 Events: TypeAlias = AsyncGenerator[list[Event], None]
@@ -106,10 +105,10 @@ class Loop:
                 problem = error.problem
             finally:
                 self.steps += reader.steps(timings := _timings(started, began) | first)
-            failures.append(failure := Failure(target, problem))
+            failures.append(attempt := Failure(target, problem))
             # What the client has been sent cannot be taken back, so that call is not made again.
             target = None if spoke else await self.shell.next_target(self._targets(), failures)
-            self.steps.append(_error_step(ask, request, failure, timings, final=target is None))
+            self.steps.append(_error_step(ask, request, attempt, timings, final=target is None))
 
     def _targets(self) -> Sequence[Target]:
         return [self._speaker] if self._speaker else self.plan.targets
@@ -142,13 +141,9 @@ def _timings(started: float, began: float) -> Json:
 
 
 def _error_step(
-    ask: Ask, request: UpstreamRequest, failure: Failure, timings: Json, final: bool
+    ask: Ask, request: UpstreamRequest, attempt: Failure, timings: Json, final: bool
 ) -> Step:
-    target, problem = failure
-    details = asdict(problem) | {"upstream": target.upstream, "model": target.model}
-    details["blamed"] = request.blame(problem)
-    details["overflow"] = problem.status in (400, 413, 422) and bool(
-        OVERFLOW.search(problem.message)
-    )
-    data = {name: value for name, value in details.items() if value and name != "message"}
-    return Step("error", ask.branch, problem.message, data=data | timings | {"final": final})
+    target, problem = attempt
+    causes = {"blamed": request.blame(problem), "overflow": overflows(problem)}
+    where = {"upstream": target.upstream, "model": target.model, "purpose": ask.purpose}
+    return failure(problem, ask.branch, final, **where, **causes, **timings)

@@ -28,7 +28,7 @@ _BLAMES = {
     HEADROOM: r"max_(\w+_)?tokens|context|output tokens",
     REPLAY: r"reasoning_content|reasoning_details|messages\b.*\breasoning",
 }
-OVERFLOW = re.compile(r"context.{0,12}(length|size|window)|too long|too many tokens", re.I)
+_OVERFLOW = re.compile(r"context.{0,12}(length|size|window)|too long|too many tokens", re.I)
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,6 +59,12 @@ class UpstreamRequest:
             if re.search(pattern, complaint) or (switch and "support thinking" in complaint):
                 return name
         return None
+
+
+def overflows(problem: Problem) -> bool:
+    """Whether a refusal says that the request outgrew the model's context."""
+    complaint = f"{problem.code} {problem.message}"
+    return problem.status in (400, 413, 422) and bool(_OVERFLOW.search(complaint))
 
 
 def request_for(plan: Plan, ask: Ask, target: Target) -> UpstreamRequest:

@@ -1,0 +1,1 @@
+"""The admin's pages. Importing a module registers its pages."""

@@ -1,0 +1,45 @@
+"""The sidebar. A person sees only the pages that their permissions open."""
+
+from typing import Any, NamedTuple
+
+from django.http import HttpRequest
+from django.urls import reverse
+
+
+class Page(NamedTuple):
+    title: str
+    icon: str  # a Material Symbols name
+    url_name: str
+    permission: str
+
+
+REVIEW: list[Page] = []
+
+SKILLS_AND_TOOLS: list[Page] = []
+
+GATEWAY: list[Page] = []
+
+PEOPLE: list[Page] = [
+    Page("Users", "person", "auth_user_changelist", "auth.view_user"),
+    Page("Groups", "group", "auth_group_changelist", "auth.view_group"),
+]
+
+SECTIONS = {
+    "Review": REVIEW,
+    "Skills and tools": SKILLS_AND_TOOLS,
+    "Gateway": GATEWAY,
+    "People": PEOPLE,
+}
+
+
+def sidebar(request: HttpRequest) -> list[dict[str, Any]]:
+    sections = []
+    for title, pages in SECTIONS.items():
+        items = [
+            {"title": page.title, "icon": page.icon, "link": reverse(f"admin:{page.url_name}")}
+            for page in pages
+            if request.user.has_perm(page.permission)
+        ]
+        if items:
+            sections.append({"title": title, "items": items})
+    return sections

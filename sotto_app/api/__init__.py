@@ -1,0 +1,1 @@
+"""The HTTP interfaces: the OpenAI protocol at /v1, and management at /api."""

@@ -1,0 +1,34 @@
+"""The top of the ASGI application, which picks a handler and sees to start-up and shutdown."""
+
+import gc
+from typing import Any
+
+from sotto_app.api.openai import handler
+from sotto_app.api.openai.handler import Receive, Scope, Send
+from sotto_app.services import upstreams
+
+
+class Gateway:
+    def __init__(self, django: Any) -> None:
+        self._django = django
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "lifespan":
+            await _lifespan(receive, send)
+        elif scope["path"].startswith("/v1/") or scope["path"] in ("/v1", "/health"):
+            await handler.serve(scope, receive, send)
+        else:
+            await self._django(scope, receive, send)
+
+
+async def _lifespan(receive: Receive, send: Send) -> None:
+    await receive()
+    upstreams.client()
+    # What is loaded by now lives as long as the process, so the collector need not walk it.
+    gc.collect()
+    gc.freeze()
+    gc.set_threshold(20_000, 20, 20)
+    await send({"type": "lifespan.startup.complete"})
+    await receive()
+    await upstreams.close()
+    await send({"type": "lifespan.shutdown.complete"})

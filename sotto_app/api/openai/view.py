@@ -1,0 +1,37 @@
+"""DRF's view, run on the event loop."""
+
+from typing import Any
+
+from rest_framework.request import Request
+from rest_framework.views import APIView
+
+from sotto_app.api.authentication import HasKey, LoadedKeyAuthentication
+from sotto_app.api.bodies import parse_body
+from sotto_app.api.openai.replies import Reply
+from sotto_app.core.errors import RequestError
+from sotto_app.core.messages import Json
+from sotto_app.services.keys import keyring
+
+
+class ProtocolView(APIView):
+    """Its methods are async, return a `Reply`, raise `SottoError`, and never query directly."""
+
+    permission_classes = [HasKey]
+    http_method_names = ["get", "post", "delete"]
+
+    async def dispatch(self, http: Any, **kwargs: Any) -> Reply:  # type: ignore[override]
+        request = Request(http, authenticators=[LoadedKeyAuthentication(await keyring.get())])
+        self.perform_authentication(request)
+        self.check_permissions(request)
+        name = http.method.lower()
+        if name not in self.http_method_names or not hasattr(self, name):
+            raise RequestError(f"This route does not take {http.method}.", 405)
+        reply: Reply = await getattr(self, name)(request, **kwargs)
+        return reply
+
+
+async def json_body(request: Request) -> Json:
+    body = parse_body(await request.read_body())
+    if not isinstance(body, dict):
+        raise RequestError("The request body must be a JSON object.")
+    return body

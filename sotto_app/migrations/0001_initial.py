@@ -1,0 +1,545 @@
+import django.core.validators
+import django.db.models.deletion
+import sotto_app.models.fields
+from django.db import migrations, models
+
+
+class Migration(migrations.Migration):
+    initial = True
+
+    dependencies = []
+
+    operations = [
+        migrations.CreateModel(
+            name="ApiKey",
+            fields=[
+                (
+                    "id",
+                    models.BigAutoField(
+                        auto_created=True, primary_key=True, serialize=False, verbose_name="ID"
+                    ),
+                ),
+                ("name", models.CharField(max_length=100)),
+                ("prefix", models.CharField(editable=False, max_length=16)),
+                ("digest", models.CharField(editable=False, max_length=64, unique=True)),
+                ("from_environment", models.BooleanField(default=False, editable=False)),
+                (
+                    "is_admin",
+                    models.BooleanField(
+                        default=False,
+                        help_text="May read every run and change the set-up.",
+                        verbose_name="administrator",
+                    ),
+                ),
+                ("created_at", models.DateTimeField(auto_now_add=True)),
+                ("expires_at", models.DateTimeField(blank=True, null=True)),
+                ("revoked_at", models.DateTimeField(blank=True, editable=False, null=True)),
+                (
+                    "allowed_models",
+                    models.JSONField(
+                        blank=True,
+                        default=list,
+                        help_text="Model names, with * as a wildcard. Empty allows all.",
+                    ),
+                ),
+                (
+                    "allowed_tools",
+                    models.JSONField(
+                        blank=True,
+                        default=list,
+                        help_text="Server tools, with * as a wildcard. Empty allows all.",
+                    ),
+                ),
+                (
+                    "hide_reasoning",
+                    models.BooleanField(
+                        default=False,
+                        help_text="Send no thinking to this key, since thinking may quote a skill.",
+                    ),
+                ),
+            ],
+            options={
+                "verbose_name": "API key",
+                "ordering": ["name", "id"],
+            },
+        ),
+        migrations.CreateModel(
+            name="Revision",
+            fields=[
+                ("topic", models.CharField(max_length=32, primary_key=True, serialize=False)),
+                ("token", models.CharField(max_length=32)),
+            ],
+            options={
+                "default_permissions": (),
+            },
+        ),
+        migrations.CreateModel(
+            name="Setup",
+            fields=[
+                ("id", models.CharField(max_length=32, primary_key=True, serialize=False)),
+                ("body", sotto_app.models.fields.JSONTextField()),
+            ],
+            options={
+                "default_permissions": (),
+            },
+        ),
+        migrations.CreateModel(
+            name="Skill",
+            fields=[
+                (
+                    "id",
+                    models.BigAutoField(
+                        auto_created=True, primary_key=True, serialize=False, verbose_name="ID"
+                    ),
+                ),
+                ("name", models.CharField(max_length=255, unique=True)),
+            ],
+        ),
+        migrations.CreateModel(
+            name="Tool",
+            fields=[
+                (
+                    "id",
+                    models.BigAutoField(
+                        auto_created=True, primary_key=True, serialize=False, verbose_name="ID"
+                    ),
+                ),
+                ("name", models.CharField(max_length=64, unique=True)),
+            ],
+        ),
+        migrations.CreateModel(
+            name="Upstream",
+            fields=[
+                (
+                    "id",
+                    models.BigAutoField(
+                        auto_created=True, primary_key=True, serialize=False, verbose_name="ID"
+                    ),
+                ),
+                ("name", models.SlugField(max_length=64, unique=True)),
+                ("base_url", models.CharField(max_length=500, verbose_name="base URL")),
+                ("sealed_api_key", models.TextField(blank=True, editable=False)),
+                (
+                    "provider",
+                    models.CharField(
+                        blank=True,
+                        choices=[
+                            ("generic", "generic"),
+                            ("openai", "openai"),
+                            ("azure", "azure"),
+                            ("vllm", "vllm"),
+                            ("ollama", "ollama"),
+                            ("llamacpp", "llamacpp"),
+                            ("lmstudio", "lmstudio"),
+                            ("deepseek", "deepseek"),
+                            ("groq", "groq"),
+                            ("openrouter", "openrouter"),
+                            ("mistral", "mistral"),
+                            ("gemini", "gemini"),
+                            ("anthropic", "anthropic"),
+                        ],
+                        help_text="Whose rules it follows. Leave empty to tell by the URL.",
+                        max_length=32,
+                    ),
+                ),
+                (
+                    "timeout_seconds",
+                    models.FloatField(
+                        default=600,
+                        help_text="How long to wait for a whole reply, or for a stream's next chunk.",
+                        validators=[
+                            django.core.validators.MinValueValidator(0.1),
+                            django.core.validators.MaxValueValidator(86400),
+                        ],
+                    ),
+                ),
+                (
+                    "retries",
+                    models.PositiveSmallIntegerField(
+                        default=2, validators=[django.core.validators.MaxValueValidator(10)]
+                    ),
+                ),
+                ("enabled", models.BooleanField(default=True)),
+            ],
+            options={
+                "ordering": ["name"],
+            },
+        ),
+        migrations.CreateModel(
+            name="StoredMessage",
+            fields=[
+                ("id", models.CharField(max_length=32, primary_key=True, serialize=False)),
+                ("body", sotto_app.models.fields.JSONTextField()),
+                (
+                    "parent",
+                    models.ForeignKey(
+                        null=True,
+                        on_delete=django.db.models.deletion.DO_NOTHING,
+                        related_name="children",
+                        to="sotto_app.storedmessage",
+                    ),
+                ),
+            ],
+            options={
+                "db_table": "sotto_app_message",
+                "default_permissions": (),
+            },
+        ),
+        migrations.CreateModel(
+            name="Run",
+            fields=[
+                ("id", models.UUIDField(primary_key=True, serialize=False)),
+                ("created_at", models.DateTimeField(db_index=True)),
+                (
+                    "status",
+                    models.CharField(
+                        choices=[
+                            ("queued", "Queued"),
+                            ("running", "Running"),
+                            ("awaiting_approval", "Awaiting Approval"),
+                            ("completed", "Completed"),
+                            ("failed", "Failed"),
+                            ("cancelled", "Cancelled"),
+                        ],
+                        max_length=20,
+                    ),
+                ),
+                ("origin", models.CharField(max_length=16)),
+                ("end_user", models.CharField(blank=True, max_length=256)),
+                ("metadata", models.JSONField(default=dict)),
+                ("conversation", models.UUIDField(db_index=True)),
+                ("model", models.CharField(max_length=200)),
+                ("strategy", models.CharField(max_length=16)),
+                ("summary", models.CharField(blank=True, max_length=200)),
+                ("plan", sotto_app.models.fields.JSONTextField(default=dict)),
+                ("details", sotto_app.models.fields.JSONTextField(default=dict)),
+                ("prompt_tokens", models.BigIntegerField(default=0)),
+                ("completion_tokens", models.BigIntegerField(default=0)),
+                ("reasoning_tokens", models.BigIntegerField(default=0)),
+                ("cached_tokens", models.BigIntegerField(default=0)),
+                ("cost", models.FloatField(null=True)),
+                ("duration_ms", models.BigIntegerField(null=True)),
+                ("error", models.CharField(blank=True, max_length=500)),
+                ("background", models.BooleanField(default=False)),
+                ("lease_epoch", models.IntegerField(default=0)),
+                ("lease_expires_at", models.DateTimeField(null=True)),
+                (
+                    "key",
+                    models.ForeignKey(
+                        db_index=False,
+                        null=True,
+                        on_delete=django.db.models.deletion.PROTECT,
+                        related_name="runs",
+                        to="sotto_app.apikey",
+                    ),
+                ),
+                (
+                    "setup",
+                    models.ForeignKey(
+                        null=True,
+                        on_delete=django.db.models.deletion.DO_NOTHING,
+                        related_name="runs",
+                        to="sotto_app.setup",
+                    ),
+                ),
+                (
+                    "last_message",
+                    models.ForeignKey(
+                        null=True,
+                        on_delete=django.db.models.deletion.DO_NOTHING,
+                        related_name="runs",
+                        to="sotto_app.storedmessage",
+                    ),
+                ),
+            ],
+            options={
+                "ordering": ["-id"],
+            },
+        ),
+        migrations.CreateModel(
+            name="StoredStep",
+            fields=[
+                (
+                    "pk",
+                    models.CompositePrimaryKey(
+                        "run",
+                        "position",
+                        blank=True,
+                        editable=False,
+                        primary_key=True,
+                        serialize=False,
+                    ),
+                ),
+                ("position", models.IntegerField()),
+                ("branch", models.SmallIntegerField(default=0)),
+                ("type", models.CharField(max_length=20)),
+                ("name", models.CharField(blank=True, max_length=200)),
+                ("body", sotto_app.models.fields.JSONTextField()),
+                (
+                    "run",
+                    models.ForeignKey(
+                        db_index=False,
+                        on_delete=django.db.models.deletion.CASCADE,
+                        related_name="steps",
+                        to="sotto_app.run",
+                    ),
+                ),
+            ],
+            options={
+                "db_table": "sotto_app_step",
+                "ordering": ["position"],
+                "default_permissions": (),
+            },
+        ),
+        migrations.CreateModel(
+            name="Model",
+            fields=[
+                (
+                    "id",
+                    models.BigAutoField(
+                        auto_created=True, primary_key=True, serialize=False, verbose_name="ID"
+                    ),
+                ),
+                (
+                    "name",
+                    models.CharField(
+                        help_text="What clients send as `model`.", max_length=200, unique=True
+                    ),
+                ),
+                ("enabled", models.BooleanField(default=True)),
+                (
+                    "strategy",
+                    models.CharField(
+                        blank=True,
+                        choices=[
+                            ("visible_native", "visible_native"),
+                            ("hidden_native", "hidden_native"),
+                            ("prompted", "prompted"),
+                            ("staged", "staged"),
+                        ],
+                        help_text="How it thinks. Leave empty to follow the provider's profile.",
+                        max_length=16,
+                    ),
+                ),
+                (
+                    "thinking",
+                    models.JSONField(
+                        blank=True,
+                        default=dict,
+                        help_text="Defaults for a request's `thinking` field.",
+                    ),
+                ),
+                (
+                    "profile",
+                    models.JSONField(
+                        blank=True,
+                        default=dict,
+                        help_text="Fields of the provider's profile to override.",
+                    ),
+                ),
+                (
+                    "context_tokens",
+                    models.PositiveIntegerField(
+                        blank=True,
+                        help_text="Old tool results are shortened as a run nears this size.",
+                        null=True,
+                    ),
+                ),
+                (
+                    "input_price",
+                    models.FloatField(
+                        blank=True,
+                        help_text="US dollars for a million tokens.",
+                        null=True,
+                        validators=[django.core.validators.MinValueValidator(0)],
+                        verbose_name="input price",
+                    ),
+                ),
+                (
+                    "cached_input_price",
+                    models.FloatField(
+                        blank=True,
+                        help_text="US dollars for a million tokens.",
+                        null=True,
+                        validators=[django.core.validators.MinValueValidator(0)],
+                        verbose_name="cached input price",
+                    ),
+                ),
+                (
+                    "output_price",
+                    models.FloatField(
+                        blank=True,
+                        help_text="US dollars for a million tokens.",
+                        null=True,
+                        validators=[django.core.validators.MinValueValidator(0)],
+                        verbose_name="output price",
+                    ),
+                ),
+                (
+                    "skill_tools",
+                    models.BooleanField(
+                        default=False,
+                        help_text="Let the model read skills' files and load skills that came close.",
+                    ),
+                ),
+                (
+                    "skills",
+                    models.ManyToManyField(
+                        blank=True,
+                        help_text="Given to every request.",
+                        related_name="default_for",
+                        to="sotto_app.skill",
+                    ),
+                ),
+                (
+                    "tools",
+                    models.ManyToManyField(
+                        blank=True, related_name="offered_by", to="sotto_app.tool"
+                    ),
+                ),
+            ],
+            options={
+                "ordering": ["name"],
+            },
+        ),
+        migrations.CreateModel(
+            name="Route",
+            fields=[
+                (
+                    "id",
+                    models.BigAutoField(
+                        auto_created=True, primary_key=True, serialize=False, verbose_name="ID"
+                    ),
+                ),
+                (
+                    "upstream_model",
+                    models.CharField(
+                        blank=True,
+                        help_text="The model's name there, if it differs.",
+                        max_length=200,
+                    ),
+                ),
+                (
+                    "weight",
+                    models.PositiveSmallIntegerField(
+                        default=1,
+                        help_text="Its share of the traffic among routes of the same fallback order.",
+                        validators=[django.core.validators.MinValueValidator(1)],
+                    ),
+                ),
+                (
+                    "fallback",
+                    models.PositiveSmallIntegerField(
+                        default=0,
+                        help_text="0 takes traffic; 1 is tried if those fail; then 2.",
+                        verbose_name="fallback order",
+                    ),
+                ),
+                (
+                    "model",
+                    models.ForeignKey(
+                        on_delete=django.db.models.deletion.CASCADE,
+                        related_name="routes",
+                        to="sotto_app.model",
+                    ),
+                ),
+                (
+                    "upstream",
+                    models.ForeignKey(
+                        on_delete=django.db.models.deletion.PROTECT,
+                        related_name="routes",
+                        to="sotto_app.upstream",
+                    ),
+                ),
+            ],
+            options={
+                "ordering": ["fallback", "id"],
+            },
+        ),
+        migrations.CreateModel(
+            name="Reply",
+            fields=[
+                (
+                    "pk",
+                    models.CompositePrimaryKey(
+                        "run",
+                        "branch",
+                        blank=True,
+                        editable=False,
+                        primary_key=True,
+                        serialize=False,
+                    ),
+                ),
+                ("branch", models.SmallIntegerField()),
+                ("fingerprint", models.CharField(max_length=32)),
+                ("restorable", models.BooleanField()),
+                (
+                    "run",
+                    models.ForeignKey(
+                        db_index=False,
+                        on_delete=django.db.models.deletion.CASCADE,
+                        related_name="replies",
+                        to="sotto_app.run",
+                    ),
+                ),
+            ],
+            options={
+                "default_permissions": (),
+                "indexes": [models.Index(fields=["fingerprint"], name="reply_by_fingerprint")],
+            },
+        ),
+        migrations.CreateModel(
+            name="RunSkill",
+            fields=[
+                (
+                    "pk",
+                    models.CompositePrimaryKey(
+                        "run", "name", blank=True, editable=False, primary_key=True, serialize=False
+                    ),
+                ),
+                ("name", models.CharField(max_length=255)),
+                ("version", models.IntegerField(null=True)),
+                (
+                    "run",
+                    models.ForeignKey(
+                        db_index=False,
+                        on_delete=django.db.models.deletion.CASCADE,
+                        related_name="skills",
+                        to="sotto_app.run",
+                    ),
+                ),
+            ],
+            options={
+                "default_permissions": (),
+                "indexes": [models.Index(fields=["name", "run"], name="run_by_skill")],
+            },
+        ),
+        migrations.AddIndex(
+            model_name="run",
+            index=models.Index(fields=["key", "id"], name="run_by_key"),
+        ),
+        migrations.AddIndex(
+            model_name="run",
+            index=models.Index(fields=["model", "id"], name="run_by_model"),
+        ),
+        migrations.AddIndex(
+            model_name="run",
+            index=models.Index(fields=["status", "id"], name="run_by_status"),
+        ),
+        migrations.AddIndex(
+            model_name="run",
+            index=models.Index(
+                condition=models.Q(("end_user__gt", "")),
+                fields=["end_user", "id"],
+                name="run_by_user",
+            ),
+        ),
+        migrations.AddIndex(
+            model_name="storedstep",
+            index=models.Index(
+                condition=models.Q(("type", "tool_call")),
+                fields=["name", "run"],
+                name="step_by_tool",
+            ),
+        ),
+    ]

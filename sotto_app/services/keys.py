@@ -1,0 +1,84 @@
+"""API keys: making them, and telling who is calling."""
+
+import secrets
+from dataclasses import dataclass
+from datetime import datetime
+from fnmatch import fnmatchcase
+from hashlib import sha256
+from typing import Any
+
+from django.utils import timezone
+
+from sotto_app.core.errors import RequestError
+from sotto_app.models import ApiKey
+from sotto_app.services.cache import Cached
+
+PREFIX = "sk-sotto-"
+
+
+@dataclass(frozen=True, slots=True)
+class Caller:
+    """What a key may do. `Caller()` is Sotto itself, acting for someone in the admin."""
+
+    key_id: int | None = None
+    is_admin: bool = False
+    expires_at: datetime | None = None
+    allowed_models: tuple[str, ...] = ()
+    allowed_tools: tuple[str, ...] = ()
+    hide_reasoning: bool = False
+
+    @classmethod
+    def of(cls, key: ApiKey) -> "Caller":
+        return cls(
+            key.pk,
+            key.is_admin,
+            key.expires_at,
+            tuple(key.allowed_models),
+            tuple(key.allowed_tools),
+            key.hide_reasoning,
+        )
+
+    def may_use_model(self, name: str) -> bool:
+        return _allows(self.allowed_models, name)
+
+    def may_use_tool(self, name: str) -> bool:
+        return _allows(self.allowed_tools, name)
+
+
+def _allows(patterns: tuple[str, ...], name: str) -> bool:
+    return not patterns or any(name == each or fnmatchcase(name, each) for each in patterns)
+
+
+def digest_of(secret: str) -> str:
+    return sha256(secret.encode(errors="replace")).hexdigest()
+
+
+def _load() -> dict[str, Caller]:
+    return {key.digest: Caller.of(key) for key in ApiKey.objects.filter(revoked_at=None)}
+
+
+keyring = Cached(_load, "keys")
+
+
+def identify(callers: dict[str, Caller], authorization: str) -> Caller:
+    scheme, _, secret = authorization.strip().partition(" ")
+    if scheme.lower() != "bearer" or not secret:
+        raise _refused("No API key was sent. Send one as 'Authorization: Bearer KEY'.")
+    caller = callers.get(digest_of(secret.strip()))
+    if caller is None:
+        raise _refused("This API key is wrong, or has been revoked.")
+    if caller.expires_at and caller.expires_at <= timezone.now():
+        raise _refused("This API key has expired.")
+    return caller
+
+
+def _refused(message: str) -> RequestError:
+    return RequestError(message, 401, code="invalid_api_key")
+
+
+def create_key(name: str, **fields: Any) -> tuple[ApiKey, str]:
+    """The stored key, and its secret, which cannot be had again."""
+    secret = PREFIX + secrets.token_urlsafe(32)
+    prefix = secret[: len(PREFIX) + 4]
+    key = ApiKey.objects.create(name=name, prefix=prefix, digest=digest_of(secret), **fields)
+    return key, secret

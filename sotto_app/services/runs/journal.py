@@ -1,0 +1,58 @@
+"""Keeping one run's stored trace in step with the run."""
+
+import asyncio
+from collections.abc import Sequence
+
+from sotto_app.core.outcome import Outcome
+from sotto_app.core.steps import Step
+from sotto_app.models import Run
+from sotto_app.services.runs.planned import PlannedRun
+from sotto_app.services.runs.store import Change
+from sotto_app.services.runs.writer import Receipt, writer
+
+
+class Journal:
+    """`saved` is how many steps a stored run has, or None for one that is not stored yet."""
+
+    def __init__(
+        self, run: PlannedRun, saved: int | None = None, epoch: int = 0, background: bool = False
+    ) -> None:
+        self.run, self.epoch, self.background = run, epoch, background
+        self.has_ended = False
+        self._saved = saved
+        self._under_way: Receipt | None = None
+
+    def announce(self) -> None:
+        """Have the run stored as running, without waiting for that."""
+        if self._saved is None and self._under_way is None:
+            self._submit((), Run.Status.RUNNING, None)
+
+    async def save(self, steps: Sequence[Step]) -> None:
+        if len(steps) > (self._saved or 0):
+            await self.write(steps, Run.Status.RUNNING)
+
+    async def write(
+        self, steps: Sequence[Step], status: str, outcome: Outcome | None = None
+    ) -> None:
+        """Returns once committed, and raises a SottoError if it could not be."""
+        while self._under_way:
+            await asyncio.shield(self._under_way)
+        if self.has_ended or (status == Run.Status.RUNNING and len(steps) == self._saved):
+            return
+        if error := await asyncio.shield(self._submit(tuple(steps), status, outcome)):
+            raise error
+
+    def _submit(self, steps: tuple[Step, ...], status: str, outcome: Outcome | None) -> Receipt:
+        # A run that pauses for approval loses its client, and goes on in the background.
+        background = self.background or status == Run.Status.AWAITING_APPROVAL
+        saved, is_new = self._saved or 0, self._saved is None
+        change = Change(self.run, steps, saved, status, outcome, is_new, self.epoch, background)
+
+        def settled(receipt: Receipt) -> None:
+            self._under_way = None
+            if receipt.result() is None:
+                self._saved, self.has_ended = len(steps), status != Run.Status.RUNNING
+
+        self._under_way = writer().submit(change)
+        self._under_way.add_done_callback(settled)
+        return self._under_way

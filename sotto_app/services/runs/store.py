@@ -1,0 +1,173 @@
+"""Writing runs to the database: many runs' changes in a few statements."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+
+from django.conf import settings
+from django.db import connection
+from django.utils import timezone
+
+from sotto_app.core.messages import Json, text_of
+from sotto_app.core.outcome import Outcome
+from sotto_app.core.steps import Step
+from sotto_app.core.turns import cost_of, usage_of
+from sotto_app.models import Reply, Run, RunSkill, Setup, StoredMessage, StoredStep
+from sotto_app.models.fields import storable
+from sotto_app.runtime import codec
+from sotto_app.services.runs import plans
+from sotto_app.services.runs.bulk import insert
+from sotto_app.services.runs.planned import PlannedRun
+
+KEEP_FIRST = "ON CONFLICT DO NOTHING"
+RECENT_MESSAGES = 16  # A history that was seen before nearly always ends among its last few.
+
+
+@dataclass(frozen=True, slots=True)
+class Change:
+    """A run's steps so far, of which the first `saved` are stored already, and its new status."""
+
+    run: PlannedRun
+    steps: Sequence[Step] = ()
+    saved: int = 0
+    status: str = Run.Status.RUNNING
+    outcome: Outcome | None = None
+    is_new: bool = True
+    epoch: int = 0
+    background: bool = False
+
+    @property
+    def ends_run(self) -> bool:
+        return self.status not in Run.UNFINISHED
+
+
+def write(changes: Sequence[Change]) -> list[bool]:
+    """Call this in a transaction. A change whose lease was lost is False, and not written."""
+    now = timezone.now()
+    _create([change for change in changes if change.is_new], now)
+    accepted = [change.is_new or _update(change, now) for change in changes]
+    written = [change for change, is_owner in zip(changes, accepted, strict=True) if is_owner]
+    insert(StoredStep, [row for change in written for row in _step_rows(change)])
+    ended = [change for change in written if change.ends_run]
+    insert(Reply, [row for change in ended for row in _reply_rows(change)])
+    return accepted
+
+
+def _create(changes: list[Change], now: datetime) -> None:
+    messages: dict[str, Json] = {}
+    setups: dict[str, Json] = {}
+    runs, skills = [], []
+    for change in changes:
+        run = change.run
+        chain = plans.message_chain(run)
+        for id, parent, body in chain[_known_length(chain) :]:
+            messages[id] = {"id": id, "parent_id": parent, "body": body.decode()}
+        shared = codec.dumps(plans.shared_part(run.plan))
+        setup_id = plans.digest(shared)
+        setups[setup_id] = {"id": setup_id, "body": shared.decode()}
+        links = {"last_message_id": chain[-1][0] if chain else None, "setup_id": setup_id}
+        runs.append(_run_row(run) | links | _state(change, now))
+        fired = run.plan.skills.fired
+        skills += [{"run_id": run.id, "name": each.name, "version": each.version} for each in fired]
+    # In one order everywhere, or two processes storing the same rows could deadlock.
+    insert(StoredMessage, [messages[id] for id in sorted(messages)], KEEP_FIRST)
+    insert(Setup, [setups[id] for id in sorted(setups)], KEEP_FIRST)
+    insert(Run, runs)
+    insert(RunSkill, skills)
+
+
+def _known_length(chain: list[tuple[str, str | None, bytes]]) -> int:
+    """How many of the messages are stored. One that is stored has all those before it."""
+    if len(chain) <= 2:
+        return 0
+    recent = {chain[at][0]: at + 1 for at in range(len(chain))[-RECENT_MESSAGES:]}
+    with connection.cursor() as cursor:
+        marks = ",".join(["%s"] * len(recent))
+        cursor.execute(f"SELECT id FROM sotto_app_message WHERE id IN ({marks})", list(recent))
+        return max((recent[id] for (id,) in cursor.fetchall()), default=0)
+
+
+def _run_row(run: PlannedRun) -> Json:
+    asked = next((text_of(m) for m in reversed(run.plan.messages) if m["role"] == "user"), "")
+    return {
+        "id": run.id,
+        "created_at": run.created_at,
+        "origin": run.origin,
+        "key_id": run.key_id,
+        "end_user": run.end_user,
+        "metadata": _json(run.metadata),
+        "conversation": run.conversation,
+        "model": storable(run.plan.model),
+        "strategy": run.plan.strategy,
+        "summary": storable(" ".join(asked[:400].split())[:200]),
+        "plan": _json(plans.own_part(run.plan)),
+        "details": _json(run.details),
+    }
+
+
+def _state(change: Change, now: datetime) -> Json:
+    usage = usage_of(change.steps)
+    state = {
+        "status": str(change.status),
+        "background": change.background,
+        "prompt_tokens": usage.prompt,
+        "completion_tokens": usage.completion,
+        "reasoning_tokens": usage.reasoning,
+        "cached_tokens": usage.cached,
+        "cost": cost_of(change.steps),
+        "lease_expires_at": None,
+    }
+    if change.status == Run.Status.RUNNING:
+        state["lease_expires_at"] = now + timedelta(seconds=settings.SOTTO_LEASE_SECONDS)
+    if change.ends_run:
+        state["duration_ms"] = round((now - change.run.created_at).total_seconds() * 1000)
+    if change.outcome and change.outcome.problem:
+        state["error"] = storable(change.outcome.problem.message[:500])
+    return state
+
+
+def _update(change: Change, now: datetime) -> bool:
+    state = _state(change, now) | {"id": change.run.id}
+    field = Run._meta.get_field
+    values = [field(name).get_db_prep_save(value, connection) for name, value in state.items()]  # type: ignore[union-attr]
+    columns = ",".join(f"{name} = %s" for name in list(state)[:-1])
+    with connection.cursor() as cursor:
+        statement = f"UPDATE sotto_app_run SET {columns} WHERE id = %s AND lease_epoch = %s"
+        cursor.execute(statement, [*values, change.epoch])
+        return bool(cursor.rowcount)
+
+
+def _step_rows(change: Change) -> Iterator[Json]:
+    for position, step in enumerate(change.steps[change.saved :], change.saved):
+        yield step_row(change.run.id, position, step)
+
+
+def step_row(run_id: object, position: int, step: Step) -> Json:
+    body = {"text": step.text, "name": step.name, "call_id": step.call_id, "data": step.data}
+    return {
+        "run_id": run_id,
+        "position": position,
+        "branch": step.branch,
+        "type": step.type,
+        "name": step.name and storable(step.name[:200]),
+        "body": _json({name: value for name, value in body.items() if value}),
+    }
+
+
+def _reply_rows(change: Change) -> Iterator[Json]:
+    if change.outcome is None:
+        return
+    plan = change.run.plan
+    used_tools = any(step.type == "tool_call" for step in change.steps)
+    replays = any(target.profile.replay_every_turn for target in plan.targets)
+    for choice in change.outcome.choices:
+        yield {
+            "run_id": change.run.id,
+            "branch": choice.branch,
+            "fingerprint": change.run.fingerprint.after(choice.as_message()),
+            "restorable": used_tools or (replays and bool(choice.thinking)),
+        }
+
+
+def _json(value: object) -> str:
+    return codec.dumps(value).decode()

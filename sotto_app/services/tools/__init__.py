@@ -1,0 +1,1 @@
+"""Defining, offering and calling server-side tools."""

@@ -1,0 +1,3 @@
+from sotto_site.cli import main
+
+main()
