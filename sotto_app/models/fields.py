@@ -19,7 +19,7 @@ def storable(text: str) -> str:
     return _UNSTORABLE.sub("\ufffd", text)
 
 
-class JSONTextField(models.Field):  # type: ignore[type-arg]
+class JSONTextField(models.Field):
     """JSON in a text column. Its escapes keep what `jsonb` refuses, and keys keep their order."""
 
     def get_internal_type(self) -> str:

@@ -5,6 +5,8 @@ from django.db import models
 
 from sotto_app.core.providers import PROVIDERS
 from sotto_app.core.thinking import STRATEGIES
+from sotto_app.models.skills import Skill
+from sotto_app.models.tools import Tool
 
 
 def _price(label: str) -> "models.FloatField[float | None, float | None]":
@@ -65,9 +67,9 @@ class Model(models.Model):
     cached_input_price = _price("cached input price")
     output_price = _price("output price")
     skills = models.ManyToManyField(
-        "Skill", blank=True, related_name="default_for", help_text="Given to every request."
+        Skill, blank=True, related_name="default_for", help_text="Given to every request."
     )
-    tools = models.ManyToManyField("Tool", blank=True, related_name="offered_by")
+    tools = models.ManyToManyField(Tool, blank=True, related_name="offered_by")
     skill_tools = models.BooleanField(
         default=False, help_text="Let the model read skills' files and load skills that came close."
     )

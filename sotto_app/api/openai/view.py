@@ -7,6 +7,7 @@ from rest_framework.views import APIView
 
 from sotto_app.api.authentication import HasKey, LoadedKeyAuthentication
 from sotto_app.api.bodies import parse_body
+from sotto_app.api.openai.handler import LeanRequest
 from sotto_app.api.openai.replies import Reply
 from sotto_app.core.errors import RequestError
 from sotto_app.core.messages import Json
@@ -31,7 +32,8 @@ class ProtocolView(APIView):
 
 
 async def json_body(request: Request) -> Json:
-    body = parse_body(await request.read_body())
+    assert isinstance(request._request, LeanRequest)
+    body = parse_body(await request._request.read_body())
     if not isinstance(body, dict):
         raise RequestError("The request body must be a JSON object.")
     return body

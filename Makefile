@@ -1,0 +1,32 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: run install test check lock
+
+run: install
+	$(BIN)/sotto serve $(ARGS)
+
+install: .venv/installed
+
+test: .venv/installed-dev
+	$(BIN)/python -m pytest -n auto $(ARGS)
+
+check: .venv/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# Writes requirements.txt again, after a change to the dependencies in pyproject.toml.
+lock: .venv/installed-dev
+	$(BIN)/uv pip compile pyproject.toml --quiet --universal --python-version 3.11 \
+		--no-annotate --custom-compile-command "make lock" --output-file requirements.txt
+
+.venv/installed: pyproject.toml requirements.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --requirement requirements.txt --editable .
+	@touch $@
+
+.venv/installed-dev: .venv/installed
+	$(BIN)/pip install --quiet --constraint requirements.txt --editable ".[dev]"
+	@touch $@

@@ -1,0 +1,141 @@
+import shutil
+
+import pytest
+from django.apps import apps
+from hypothesis import HealthCheck
+from hypothesis import settings as hypothesis_settings
+
+from tests.support.browser import sign_in
+from tests.support.client import Client
+from tests.support.databases import Postgres, Redis
+from tests.support.environment import eventually, missing
+from tests.support.servers import PASSWORD, ServerThread, Site
+from tests.support.upstream import UPSTREAM_KEY, Upstream
+
+hypothesis_settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck
+)
+hypothesis_settings.load_profile("seeded")
+
+
+@pytest.fixture
+def new_upstream():
+    """Makes further scripted upstreams."""
+    started = []
+    yield lambda: started.append(Upstream()) or started[-1]
+    for each in started:
+        each.stop()
+
+
+@pytest.fixture
+def upstream(new_upstream):
+    return new_upstream()
+
+
+@pytest.fixture(scope="session")
+def server_thread(django_db_setup):
+    thread = ServerThread()
+    yield thread
+    thread.stop()
+
+
+@pytest.fixture
+def configure(settings):
+    """Change settings, and have the server forget what it had cached under the old ones."""
+    from sotto_app.services import cache
+
+    def change(**values):
+        for name, value in values.items():
+            setattr(settings, name, value)
+        for topic in {getattr(model, "cache_topic", "keys") for model in apps.get_models()}:
+            cache.changed(topic)
+
+    return change
+
+
+@pytest.fixture
+def server(server_thread, transactional_db, configure, upstream):
+    """The URL of Sotto, with an empty database and `upstream` as its default upstream."""
+    from sotto_app.services.runs.foreground import open_runs
+
+    configure(UPSTREAM_BASE_URL=upstream.url, UPSTREAM_API_KEY=UPSTREAM_KEY)
+    yield server_thread.url
+    upstream.stop()
+    eventually(lambda: not open_runs)
+
+
+@pytest.fixture
+def new_client(server):
+    """Makes a key with the given fields, and a client that sends it."""
+    from sotto_app.services.keys import create_key
+
+    clients = []
+
+    def make(name="test", **fields):
+        clients.append(Client(server, create_key(name, **fields)[1]))
+        return clients[-1]
+
+    yield make
+    for each in clients:
+        each.close()
+
+
+@pytest.fixture
+def sotto(new_client):
+    """A client with an administrator's key."""
+    return new_client("administrator", is_admin=True)
+
+
+@pytest.fixture(params=[False, True], ids=["whole", "streamed"])
+def stream(request):
+    return request.param
+
+
+@pytest.fixture
+def site(tmp_path):
+    installation = Site(tmp_path)
+    yield installation
+    installation.close()
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    database = Postgres()
+    yield database
+    database.close()
+
+
+@pytest.fixture
+def redis_server(tmp_path):
+    broker = Redis(tmp_path)
+    yield broker
+    broker.stop()
+
+
+@pytest.fixture
+def browser_page(monkeypatch):
+    """A blank page in Chromium. A script error or a refused resource fails the test."""
+    from playwright.sync_api import sync_playwright
+
+    program = shutil.which("chromium") or shutil.which("google-chrome") or missing("Chromium")
+    monkeypatch.setenv("DJANGO_ALLOW_ASYNC_UNSAFE", "1")  # Playwright runs a loop in this thread.
+    quiet = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
+    faults = []
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=program, args=quiet)
+        page = browser.new_page(viewport={"width": 1360, "height": 900})
+        page.on("pageerror", lambda error: faults.append(str(error)))
+        page.on(
+            "console", lambda line: "Content Security" in line.text and faults.append(line.text)
+        )
+        yield page
+        browser.close()
+    assert not faults
+
+
+@pytest.fixture
+def admin_page(server, browser_page, django_user_model):
+    """Chromium, signed in to the admin as a superuser."""
+    django_user_model.objects.create_superuser("admin", password=PASSWORD)
+    sign_in(browser_page, server)
+    return browser_page

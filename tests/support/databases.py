@@ -1,0 +1,74 @@
+"""Real PostgreSQL and Redis servers on loopback, which a test may stop and start again."""
+
+import os
+import shutil
+import subprocess
+import tempfile
+import uuid
+from pathlib import Path
+
+import psycopg
+import redis
+
+from tests.support.environment import eventually, free_port, missing
+from tests.support.servers import Process
+
+
+class Postgres:
+    def __init__(self):
+        debian = sorted(Path("/usr/lib/postgresql").glob("*/bin/pg_ctl"))
+        program = debian[-1] if debian else shutil.which("pg_ctl") or missing("PostgreSQL")
+        self.bin = Path(program).parent
+        self.port = free_port()
+        self._folder = Path(tempfile.mkdtemp(prefix="sotto-postgres-"))
+        self._user = "postgres" if os.geteuid() == 0 else None  # It refuses to run as root.
+        if self._user:
+            shutil.chown(self._folder, self._user)
+        self._run("initdb", "-D", "data", "-U", "sotto", "-A", "trust", "-E", "UTF8", "--no-sync")
+        self.start()
+
+    def _run(self, program, *arguments, check=True):
+        command = [self.bin / program, *arguments]
+        subprocess.run(command, cwd=self._folder, user=self._user, check=check, capture_output=True)
+
+    def start(self):
+        options = f"-p {self.port} -h 127.0.0.1 -k {self._folder} -c fsync=off"
+        self._run("pg_ctl", "-D", "data", "-l", "log", "-o", options, "-w", "start")
+
+    def stop(self):
+        self._run("pg_ctl", "-D", "data", "-m", "immediate", "-w", "stop", check=False)
+
+    def new_database(self):
+        """The URL of a new, empty database."""
+        server, name = f"postgresql://sotto@127.0.0.1:{self.port}", f"sotto_{uuid.uuid4().hex}"
+        with psycopg.connect(f"{server}/postgres", autocommit=True) as connection:
+            connection.execute(f"CREATE DATABASE {name}")
+        return f"{server}/{name}"
+
+    def close(self):
+        self.stop()
+        shutil.rmtree(self._folder)
+
+
+class Redis:
+    """It keeps nothing on disk, so it starts again empty."""
+
+    def __init__(self, folder):
+        self._program = shutil.which("redis-server") or missing("Redis")
+        self._folder, self.port = folder, free_port()
+        self.url = f"redis://127.0.0.1:{self.port}/0"
+        self.start()
+
+    def start(self):
+        command = [self._program, "--port", str(self.port), "--bind", "127.0.0.1", "--save", ""]
+        self._process = Process(command, self._folder / "redis.log", cwd=self._folder)
+        eventually(self._answers)
+
+    def _answers(self):
+        try:
+            return redis.Redis.from_url(self.url).ping()
+        except redis.ConnectionError:
+            return False
+
+    def stop(self):
+        self._process.kill()

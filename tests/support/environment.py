@@ -1,0 +1,38 @@
+import os
+import socket
+import time
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).resolve().parents[2]
+SHARED = ROOT.parent / "shared"
+
+_PRODUCT = ("SOTTO_", "UPSTREAM_", "STIGMEM_", "SKILLS_", "DATABASE_URL", "REDIS_URL", "SECRET_KEY")
+
+
+def clean_environment(**variables):
+    """This process's environment, less whatever would configure Sotto, plus `variables`."""
+    kept = {k: v for k, v in os.environ.items() if not k.startswith((*_PRODUCT, "ALLOWED_HOSTS"))}
+    return kept | {"PYTHON_DOTENV_DISABLED": "1"} | {k: str(v) for k, v in variables.items()}
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+def eventually(check, seconds=15):
+    """The first truthy result of `check`."""
+    deadline = time.monotonic() + seconds
+    while not (result := check()):
+        assert time.monotonic() < deadline, f"still false after {seconds} s"
+        time.sleep(0.02)
+    return result
+
+
+def missing(what):
+    """A developer may lack a program. CI may not."""
+    if os.environ.get("CI") == "true":
+        pytest.fail(f"{what} is missing")
+    pytest.skip(f"{what} is missing")
