@@ -150,5 +150,6 @@ UNFOLD = {
     "SITE_HEADER": "Sotto",
     "SITE_SYMBOL": "graphic_eq",
     "SITE_URL": None,
+    "STYLES": ["/static/sotto/sotto.css"],
     "SIDEBAR": {"navigation": "sotto_app.admin.navigation.sidebar"},
 }
