@@ -9,7 +9,7 @@ import json
 import random
 import sys
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
@@ -129,14 +129,14 @@ def grown(skills: list[Skill], size: int) -> list[Skill]:
     return made
 
 
-def cpu_ms(matchers: Sequence[Matcher], queries: list[Query]) -> list[float]:
-    """Each matcher's median CPU time for a short message that it has not seen, taken in turns."""
+def cpu_ms(jobs: Sequence[Callable[[str], object]], queries: list[Query]) -> list[float]:
+    """Each job's median CPU time for a short message that it has not seen, taken in turns."""
     texts = list(dict.fromkeys(query.text for query in queries if len(query.text.split()) <= 30))
-    times: list[list[float]] = [[] for _ in matchers]
+    times: list[list[float]] = [[] for _ in jobs]
     for text in random.Random(0).sample(texts, min(300, len(texts))):
-        for matcher, taken in zip(matchers, times, strict=True):
+        for job, taken in zip(jobs, times, strict=True):
             start = time.process_time()
-            matcher.rank(text)
+            job(text)
             taken.append(1000 * (time.process_time() - start))
     return [median(taken) for taken in times]
 
@@ -160,13 +160,16 @@ def report_speed(
     skills: list[Skill], queries: list[Query], embedder: Embedder | None, size: int
 ) -> None:
     catalogue = grown(skills, size)
-    matchers = [Matcher(some, embedder) for some in (skills, catalogue[:100], catalogue)]
-    own, small, large = cpu_ms(matchers, queries)
+    # The made-up skills repeat their clauses, which are embedded once to save minutes.
+    stored = Matcher(catalogue, embedder and remembering(embedder)).vectors
+    matchers = [Matcher(s, embedder, stored=stored) for s in (skills, catalogue[:100], catalogue)]
+    jobs = [matcher.rank for matcher in matchers] + [lambda text: embedder and embedder([text])]
+    own, small, large, model = cpu_ms(jobs, queries)
     catalogue[0] = replace(catalogue[0], description="Edited.")
     start = time.process_time()
     Matcher(catalogue, embedder, previous=matchers[-1])
     rebuilt = 1000 * (time.process_time() - start)
-    print(f"  CPU per short message: {own:.2f} ms")
+    print(f"  CPU per short message: {own:.2f} ms; the model alone: {model:.2f} ms")
     print(f"  100 skills: {small:.2f} ms; {size:,}: {large:.2f} ms; ratio {large / small:.2f}")
     print(f"  rebuilding {size:,} skills after one edit: {rebuilt:.0f} ms", flush=True)
 

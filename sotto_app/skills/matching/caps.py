@@ -32,6 +32,10 @@ class Allowance:
         self._count = 0
         self._tokens = 0
 
+    @property
+    def is_spent(self) -> bool:
+        return self._count >= self._caps.count
+
     def admit(self, matches: Iterable[Match]) -> list[Match]:
         """One message's matches, best first, with those that find no room marked as such."""
         before = self._count
@@ -44,7 +48,7 @@ class Allowance:
 
     def _admit(self, match: Match, ahead: int) -> Match:
         caps = self._caps
-        if self._count >= caps.count:
+        if self.is_spent:
             return _refused(match, f"the conversation has reached its limit of {caps.count} skills")
         if ahead >= caps.per_message:
             return _refused(match, f"one message gets only its best {caps.per_message} skills")

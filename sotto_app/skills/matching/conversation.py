@@ -21,7 +21,7 @@ _NEAR_MISSES = 5
 # the later ones are matched by the words at their two ends.
 _FULL_READING = 60_000
 _LEAST_COST, _GREATEST_COST = 150, 1_000
-_BRIEF_CHARACTERS = 400
+_BRIEF_CHARACTERS = 240
 
 # What may be done on an event loop: about a millisecond of looking up, or of matching by words.
 _QUICK_MESSAGES, _QUICK_CHARACTERS, _QUICK_NEW_CHARACTERS = 400, 400_000, 2_000
@@ -51,7 +51,10 @@ def choose_skills(
 
     allowance = Allowance(caps)
     matches: list[Match] = []
-    for turn, (index, reader, text) in enumerate(_readings(matcher, messages)):
+    readings = list(_readings(matcher, messages))
+    for turn, (index, reader, text) in enumerate(readings):
+        if allowance.is_spent and turn < len(readings) - 1:
+            continue  # nothing more can fire, and only the latest message has near misses
         contenders = reader.contenders(text, allowed)
         matches = allowance.admit(m for m in contenders if m.skill.name not in fired)
         fired |= {m.skill.name: _use(m, index if turn else None) for m in matches if m.fired}

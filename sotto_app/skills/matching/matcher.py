@@ -92,7 +92,9 @@ class Matcher:
 
         The skills named in `include` are listed however poorly they fit.
         """
-        wanted = [p for p, s in enumerate(self.skills) if s.name in include] if include else []
+        wanted: Sequence[int] = range(len(self.skills))
+        if len(self.skills) > limit:
+            wanted = [p for p in wanted if self.skills[p].name in include] if include else []
         matches = self._judge(both_ends(text), self._hidden_by(allowed), max(limit, _SHOWN), wanted)
         if caps:
             matches = Allowance(caps).admit(matches)
@@ -135,8 +137,6 @@ class Matcher:
         keywords = self._keywords.find(text)
         worded = wording(text)
         positions = {*wanted, *keywords, *self._wordings.get(worded, ())}
-        if len(self.skills) <= count:
-            positions.update(range(len(self.skills)))
         positions -= hidden
         evidence = self._scorer.score(text, hidden, count, positions)
         evidence = dict.fromkeys(positions, Evidence()) | evidence

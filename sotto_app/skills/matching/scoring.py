@@ -83,13 +83,15 @@ class Scorer:
         each = (count + 1) // 2
         pieces = pieces_of(text)
         vectors = self.meaning.embed(pieces) if self.meaning else [None] * len(pieces)
+        rivals = len(self.profiles) - len(hidden)
         best: dict[int, Evidence] = {}
         for piece, vector in zip(pieces, vectors, strict=True):
             request = Passage.of([piece])
             positions = {*wanted, *self.words.shortlist(request, hidden, each)}
             if self.meaning and vector is not None:
                 positions.update(self.meaning.shortlist(vector, hidden, each))
-            rivals = len(self.profiles) - len(hidden)
+            if not positions:
+                continue
             measured = self._measure(request, vector, sorted(positions), rivals, len(pieces))
             for position, signals in measured.items():
                 found = self._evidence(self.profiles[position], signals, request, vector, rivals)
