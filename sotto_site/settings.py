@@ -4,6 +4,7 @@ import environ
 
 from sotto_app.core.providers import PROVIDERS
 from sotto_site import environment as env
+from sotto_site import tool_settings as tools
 
 # The default upstream
 
@@ -42,6 +43,14 @@ SOTTO_LEASE_SECONDS = env.number("SOTTO_LEASE_SECONDS", 30)
 # Skills
 
 # Tools
+
+SOTTO_ALLOWED_NETWORKS = tools.networks("SOTTO_ALLOWED_NETWORKS")
+SOTTO_MAX_TOOL_RESULT_BYTES = env.count("SOTTO_MAX_TOOL_RESULT_BYTES", 2**20)
+SOTTO_PYTHON_TOOLS = tools.functions("SOTTO_PYTHON_TOOLS")
+SOTTO_MCP_SERVERS = tools.commands("SOTTO_MCP_SERVERS")
+STIGMEM_URL = env.url("STIGMEM_URL")
+STIGMEM_API_KEY = env.text("STIGMEM_API_KEY")
+STIGMEM_SOURCE_ENTITY = env.text("STIGMEM_SOURCE_ENTITY")
 
 # Storage
 

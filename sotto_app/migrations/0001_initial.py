@@ -1,6 +1,7 @@
 import django.core.validators
 import django.db.models.deletion
 import sotto_app.models.fields
+import sotto_app.models.tools
 from django.db import migrations, models
 
 
@@ -64,6 +65,62 @@ class Migration(migrations.Migration):
             },
         ),
         migrations.CreateModel(
+            name="McpServer",
+            fields=[
+                (
+                    "id",
+                    models.BigAutoField(
+                        auto_created=True, primary_key=True, serialize=False, verbose_name="ID"
+                    ),
+                ),
+                (
+                    "url",
+                    models.CharField(
+                        max_length=2000,
+                        validators=[sotto_app.models.tools.validate_url],
+                        verbose_name="URL",
+                    ),
+                ),
+                ("sealed_headers", models.TextField(blank=True, editable=False)),
+                ("header_names", models.JSONField(blank=True, default=list, editable=False)),
+                ("name", models.SlugField(max_length=32, unique=True)),
+                (
+                    "discovered_at",
+                    models.DateTimeField(editable=False, null=True, verbose_name="tools listed"),
+                ),
+            ],
+            options={
+                "verbose_name": "MCP server",
+                "ordering": ["name"],
+            },
+        ),
+        migrations.CreateModel(
+            name="Memory",
+            fields=[
+                (
+                    "id",
+                    models.BigAutoField(
+                        auto_created=True, primary_key=True, serialize=False, verbose_name="ID"
+                    ),
+                ),
+                (
+                    "url",
+                    models.CharField(
+                        blank=True,
+                        max_length=2000,
+                        validators=[sotto_app.models.tools.validate_url],
+                        verbose_name="node's URL",
+                    ),
+                ),
+                ("sealed_api_key", models.TextField(blank=True, editable=False)),
+                ("source_entity", models.CharField(blank=True, max_length=200)),
+            ],
+            options={
+                "verbose_name_plural": "memory",
+                "default_permissions": ("view", "change"),
+            },
+        ),
+        migrations.CreateModel(
             name="Revision",
             fields=[
                 ("topic", models.CharField(max_length=32, primary_key=True, serialize=False)),
@@ -93,18 +150,6 @@ class Migration(migrations.Migration):
                     ),
                 ),
                 ("name", models.CharField(max_length=255, unique=True)),
-            ],
-        ),
-        migrations.CreateModel(
-            name="Tool",
-            fields=[
-                (
-                    "id",
-                    models.BigAutoField(
-                        auto_created=True, primary_key=True, serialize=False, verbose_name="ID"
-                    ),
-                ),
-                ("name", models.CharField(max_length=64, unique=True)),
             ],
         ),
         migrations.CreateModel(
@@ -212,6 +257,7 @@ class Migration(migrations.Migration):
                 ("strategy", models.CharField(max_length=16)),
                 ("summary", models.CharField(blank=True, max_length=200)),
                 ("plan", sotto_app.models.fields.JSONTextField(default=dict)),
+                ("loopback_only", models.BooleanField(default=False)),
                 ("details", sotto_app.models.fields.JSONTextField(default=dict)),
                 ("prompt_tokens", models.BigIntegerField(default=0)),
                 ("completion_tokens", models.BigIntegerField(default=0)),
@@ -289,6 +335,121 @@ class Migration(migrations.Migration):
                 "db_table": "sotto_app_step",
                 "ordering": ["position"],
                 "default_permissions": (),
+            },
+        ),
+        migrations.CreateModel(
+            name="Tool",
+            fields=[
+                (
+                    "id",
+                    models.BigAutoField(
+                        auto_created=True, primary_key=True, serialize=False, verbose_name="ID"
+                    ),
+                ),
+                (
+                    "url",
+                    models.CharField(
+                        max_length=2000,
+                        validators=[sotto_app.models.tools.validate_url],
+                        verbose_name="URL",
+                    ),
+                ),
+                ("sealed_headers", models.TextField(blank=True, editable=False)),
+                ("header_names", models.JSONField(blank=True, default=list, editable=False)),
+                (
+                    "name",
+                    models.CharField(
+                        help_text="What the model calls it.",
+                        max_length=64,
+                        unique=True,
+                        validators=[
+                            django.core.validators.RegexValidator(
+                                "\\A[a-zA-Z0-9_-]+\\Z",
+                                "Models accept only letters, digits, _ and - in a tool's name.",
+                            ),
+                            sotto_app.models.tools.validate_not_built_in,
+                        ],
+                    ),
+                ),
+                (
+                    "kind",
+                    models.CharField(
+                        choices=[
+                            ("http", "HTTP"),
+                            ("mcp", "MCP"),
+                            ("python", "Python"),
+                            ("memory", "Memory"),
+                        ],
+                        default="http",
+                        editable=False,
+                        max_length=16,
+                    ),
+                ),
+                ("source_name", models.TextField(blank=True, editable=False)),
+                ("withdrawn", models.BooleanField(default=False, editable=False)),
+                (
+                    "description",
+                    models.TextField(
+                        blank=True,
+                        help_text="Tells the model what the tool does, and when to use it.",
+                    ),
+                ),
+                (
+                    "parameters",
+                    sotto_app.models.fields.JSONTextField(
+                        default=sotto_app.models.tools.no_parameters,
+                        help_text="The arguments, as a JSON Schema. Every call is checked against it.",
+                        validators=[sotto_app.models.tools.validate_parameters],
+                    ),
+                ),
+                ("enabled", models.BooleanField(default=True)),
+                ("read_only", models.BooleanField(default=False, help_text="It changes nothing.")),
+                (
+                    "retry_safe",
+                    models.BooleanField(
+                        default=False,
+                        help_text="After a crash it may be called a second time.",
+                        verbose_name="safe to retry",
+                    ),
+                ),
+                (
+                    "needs_approval",
+                    models.BooleanField(
+                        default=False, help_text="Each call waits until a person approves it."
+                    ),
+                ),
+                (
+                    "timeout_seconds",
+                    models.FloatField(
+                        default=60.0,
+                        validators=[
+                            django.core.validators.MinValueValidator(0.1),
+                            django.core.validators.MaxValueValidator(86400),
+                        ],
+                    ),
+                ),
+                (
+                    "server",
+                    models.ForeignKey(
+                        editable=False,
+                        null=True,
+                        on_delete=django.db.models.deletion.CASCADE,
+                        related_name="tools",
+                        to="sotto_app.mcpserver",
+                    ),
+                ),
+                (
+                    "skills",
+                    models.ManyToManyField(
+                        blank=True,
+                        help_text="Offered whenever one of these fires.",
+                        related_name="tools",
+                        to="sotto_app.skill",
+                    ),
+                ),
+            ],
+            options={
+                "ordering": ["name"],
             },
         ),
         migrations.CreateModel(

@@ -4,11 +4,13 @@ from sotto_app.models.keys import ApiKey
 from sotto_app.models.revisions import Revision
 from sotto_app.models.runs import Reply, Run, RunSkill, Setup, StoredMessage, StoredStep
 from sotto_app.models.skills import Skill
-from sotto_app.models.tools import Tool
+from sotto_app.models.tools import McpServer, Memory, Tool
 from sotto_app.models.upstreams import Model, Route, Upstream
 
 __all__ = [
     "ApiKey",
+    "McpServer",
+    "Memory",
     "Model",
     "Reply",
     "Revision",

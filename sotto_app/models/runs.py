@@ -70,6 +70,7 @@ class Run(models.Model):
     )
     setup = models.ForeignKey(Setup, models.DO_NOTHING, null=True, related_name="runs")
     plan = JSONTextField(default=dict)
+    loopback_only = models.BooleanField(default=False)  # where Sotto listened when it was planned
     details = JSONTextField(default=dict)  # what its origin needs to present or resume it
 
     prompt_tokens = models.BigIntegerField(default=0)

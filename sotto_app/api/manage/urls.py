@@ -2,6 +2,9 @@ from django.urls import path
 from drf_spectacular.views import SpectacularAPIView
 from rest_framework.routers import SimpleRouter
 
+from sotto_app.api.manage.tools import ToolViewSet
+
 router = SimpleRouter()
+router.register("tools", ToolViewSet)
 
 urlpatterns = [path("schema/", SpectacularAPIView.as_view(), name="schema"), *router.urls]

@@ -10,6 +10,7 @@ from uuid import UUID
 from sotto_app.core.history import Fingerprint
 from sotto_app.core.messages import Json, Message
 from sotto_app.core.plan import Plan
+from sotto_app.services.tools.policy import listens_on_loopback
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,6 +44,7 @@ class PlannedRun:
     end_user: str = ""
     metadata: dict[str, str] = field(default_factory=dict)
     details: Json = field(default_factory=dict)
+    loopback_only: bool = field(default_factory=listens_on_loopback)
 
 
 def scope_of(key_id: int | None, end_user: str) -> str:

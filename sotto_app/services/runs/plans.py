@@ -126,6 +126,7 @@ def load_run(run: Run) -> PlannedRun:
         run.end_user,
         run.metadata,
         run.details,
+        run.loopback_only,
     )
 
 

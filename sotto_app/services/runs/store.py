@@ -102,6 +102,7 @@ def _run_row(run: PlannedRun) -> Json:
         "summary": storable(" ".join(asked[:400].split())[:200]),
         "plan": _json(plans.own_part(run.plan)),
         "details": _json(run.details),
+        "loopback_only": run.loopback_only,
     }
 
 
