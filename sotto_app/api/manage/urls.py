@@ -6,5 +6,9 @@ from sotto_app.api.manage.tools import ToolViewSet
 
 router = SimpleRouter()
 router.register("tools", ToolViewSet)
+from sotto_app.api.manage.runs import RunViewSet
+
+router = SimpleRouter()
+router.register("runs", RunViewSet)
 
 urlpatterns = [path("schema/", SpectacularAPIView.as_view(), name="schema"), *router.urls]

@@ -1,0 +1,1 @@
+"""Reading stored runs: finding, telling, rating, counting and exporting them."""
