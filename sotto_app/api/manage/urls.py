@@ -2,13 +2,11 @@ from django.urls import path
 from drf_spectacular.views import SpectacularAPIView
 from rest_framework.routers import SimpleRouter
 
+from sotto_app.api.manage.runs import RunViewSet
 from sotto_app.api.manage.tools import ToolViewSet
 
 router = SimpleRouter()
 router.register("tools", ToolViewSet)
-from sotto_app.api.manage.runs import RunViewSet
-
-router = SimpleRouter()
 router.register("runs", RunViewSet)
 
 urlpatterns = [path("schema/", SpectacularAPIView.as_view(), name="schema"), *router.urls]
