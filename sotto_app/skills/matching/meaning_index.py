@@ -10,6 +10,7 @@ from sotto_app.skills.matching.profile import Profile
 from sotto_app.skills.matching.vectors import Floats, Vectors, unit
 
 _DESCRIPTION_WEIGHT = 2  # against 1 for each example
+_SAME_SUBJECT = 0.5  # "What should I cook?" must not count against a skill for recipes
 _RELATED_COSINE = 0.34  # what the default model gives the RELATED pairs
 
 
@@ -59,9 +60,11 @@ class MeaningIndex:
     def nearness(self, request: Floats, positions: Sequence[int]) -> list[float]:
         return np.einsum("ij,j->i", self._skills[list(positions)], request).tolist()
 
-    def ordinariness(self, request: Floats) -> float:
-        """How near the request is to one that calls for no skill."""
-        return float((self._ordinary @ request).max())
+    def ordinariness(self, request: Floats, positions: Sequence[int]) -> list[float]:
+        """How near the request is to an ordinary one that is not on each skill's own subject."""
+        subjects = np.einsum("ij,kj->ik", self._skills[list(positions)], self._ordinary)
+        is_other = subjects * self._scale < _SAME_SUBJECT
+        return (is_other * (self._ordinary @ request)).max(axis=1).tolist()
 
     def likeness(self, request: Floats, text: str) -> float:
         """How near the request is to one example or counter-example."""

@@ -107,10 +107,10 @@ class Scorer:
         rivals: int,
         pieces: int,
     ) -> dict[int, Signals]:
-        nearness, ordinariness = [0.0] * len(positions), 0.0
+        nearness = ordinariness = [0.0] * len(positions)
         if self.meaning and vector is not None:
             nearness = self.meaning.nearness(vector, positions)
-            ordinariness = self.meaning.ordinariness(vector)
+            ordinariness = self.meaning.ordinariness(vector, positions)
         runner_up = sorted([*nearness, _USUAL_RUNNER_UP, _USUAL_RUNNER_UP])[-2]
         few_rivals = math.log(_LARGE_CATALOGUE / min(max(rivals, 3), _LARGE_CATALOGUE))
         overlaps = self.words.overlaps(request, positions)
@@ -119,12 +119,14 @@ class Scorer:
                 *overlap,
                 meaning=meaning,
                 lead=min(max(meaning - runner_up, 0), _GREATEST_LEAD),
-                ordinariness=ordinariness,
+                ordinariness=ordinary,
                 examples=1 - 2 / (2 + len(self.profiles[position].examples)),
                 few_rivals=few_rivals,
                 many_pieces=math.log(pieces),
             )
-            for position, overlap, meaning in zip(positions, overlaps, nearness, strict=True)
+            for position, overlap, meaning, ordinary in zip(
+                positions, overlaps, nearness, ordinariness, strict=True
+            )
         }
 
     def _evidence(

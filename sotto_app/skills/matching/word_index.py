@@ -13,7 +13,7 @@ from sotto_app.skills.matching.passage import Passage
 
 Overlap: TypeAlias = tuple[float, float, float]
 
-_POSTINGS_READ = 1_000
+_POSTINGS_READ = 400
 _USUAL_LENGTH = 30
 _EVERYDAY_WEIGHT = 0.7
 
