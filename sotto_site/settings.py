@@ -1,8 +1,11 @@
 """Sotto's settings. docs/configuration.md describes each variable."""
 
+from pathlib import Path
+
 import environ
 
 from sotto_app.core.providers import PROVIDERS
+from sotto_app.skills.matching import DEFAULT_MODEL
 from sotto_site import environment as env
 from sotto_site import tool_settings as tools
 
@@ -41,6 +44,18 @@ SOTTO_MAX_OPEN_RUNS = env.count("SOTTO_MAX_OPEN_RUNS", 10_000)
 SOTTO_LEASE_SECONDS = env.number("SOTTO_LEASE_SECONDS", 30)
 
 # Skills
+
+_starter_skills = Path(__file__).resolve().parents[1] / "skills_seed"
+SKILLS_DIR = Path(
+    env.text("SKILLS_DIR") or ("skills" if Path("skills").is_dir() else _starter_skills)
+).expanduser()
+SOTTO_EMBEDDING_MODEL = env.text("SOTTO_EMBEDDING_MODEL", DEFAULT_MODEL)
+SOTTO_MAX_SKILLS = env.count("SOTTO_MAX_SKILLS", 8)
+SOTTO_MAX_SKILL_TOKENS = env.count("SOTTO_MAX_SKILL_TOKENS", 20_000)
+SOTTO_MAX_SKILL_BYTES = env.count("SOTTO_MAX_SKILL_BYTES", 2**20)
+SOTTO_MAX_IMPORT_BYTES = env.count("SOTTO_MAX_IMPORT_BYTES", 100 * 2**20)
+SOTTO_MAX_IMPORT_FILES = env.count("SOTTO_MAX_IMPORT_FILES", 5_000)
+DATA_UPLOAD_MAX_NUMBER_FILES = SOTTO_MAX_IMPORT_FILES
 
 # Tools
 

@@ -151,6 +151,32 @@ class Migration(migrations.Migration):
                 ),
                 ("name", models.CharField(max_length=255, unique=True)),
             ],
+            options={
+                "ordering": ["name"],
+            },
+        ),
+        migrations.CreateModel(
+            name="SkillFile",
+            fields=[
+                ("digest", models.CharField(max_length=64, primary_key=True, serialize=False)),
+                ("size", models.PositiveIntegerField()),
+                ("data", models.BinaryField()),
+            ],
+            options={
+                "default_permissions": (),
+            },
+        ),
+        migrations.CreateModel(
+            name="SkillVector",
+            fields=[
+                ("digest", models.CharField(max_length=64, primary_key=True, serialize=False)),
+                ("model", models.TextField()),
+                ("text", models.TextField()),
+                ("vector", models.BinaryField()),
+            ],
+            options={
+                "default_permissions": (),
+            },
         ),
         migrations.CreateModel(
             name="Upstream",
@@ -209,6 +235,82 @@ class Migration(migrations.Migration):
             options={
                 "ordering": ["name"],
             },
+        ),
+        migrations.CreateModel(
+            name="SkillVersion",
+            fields=[
+                (
+                    "id",
+                    models.BigAutoField(
+                        auto_created=True, primary_key=True, serialize=False, verbose_name="ID"
+                    ),
+                ),
+                ("number", models.PositiveIntegerField()),
+                ("draft", models.BooleanField(default=False)),
+                ("author", models.CharField(blank=True, max_length=200)),
+                (
+                    "source",
+                    models.CharField(
+                        choices=[
+                            ("admin", "the admin"),
+                            ("api", "the API"),
+                            ("import", "an import"),
+                            ("folder", "SKILLS_DIR"),
+                        ],
+                        max_length=8,
+                    ),
+                ),
+                ("note", models.CharField(blank=True, max_length=200)),
+                ("created_at", models.DateTimeField(auto_now_add=True)),
+                ("name", models.CharField(max_length=255)),
+                ("description", models.TextField(blank=True)),
+                ("body", models.TextField(blank=True)),
+                ("keywords", sotto_app.models.fields.JSONTextField(default=list)),
+                ("examples", sotto_app.models.fields.JSONTextField(default=list)),
+                ("counter_examples", sotto_app.models.fields.JSONTextField(default=list)),
+                ("enabled", models.BooleanField(default=True)),
+                ("always_on", models.BooleanField(default=False)),
+                ("by_name_only", models.BooleanField(default=False)),
+                ("only_models", sotto_app.models.fields.JSONTextField(default=list)),
+                ("only_keys", sotto_app.models.fields.JSONTextField(default=list)),
+                ("frontmatter", sotto_app.models.fields.JSONTextField(default=dict)),
+                ("files", sotto_app.models.fields.JSONTextField(default=dict)),
+                (
+                    "skill",
+                    models.ForeignKey(
+                        null=True,
+                        on_delete=django.db.models.deletion.SET_NULL,
+                        related_name="versions",
+                        to="sotto_app.skill",
+                    ),
+                ),
+            ],
+            options={
+                "ordering": ["-number"],
+                "default_permissions": (),
+            },
+        ),
+        migrations.AddField(
+            model_name="skill",
+            name="current",
+            field=models.ForeignKey(
+                editable=False,
+                null=True,
+                on_delete=django.db.models.deletion.PROTECT,
+                related_name="+",
+                to="sotto_app.skillversion",
+            ),
+        ),
+        migrations.AddField(
+            model_name="skill",
+            name="latest",
+            field=models.ForeignKey(
+                editable=False,
+                null=True,
+                on_delete=django.db.models.deletion.PROTECT,
+                related_name="+",
+                to="sotto_app.skillversion",
+            ),
         ),
         migrations.CreateModel(
             name="StoredMessage",
@@ -674,6 +776,10 @@ class Migration(migrations.Migration):
                 "default_permissions": (),
                 "indexes": [models.Index(fields=["name", "run"], name="run_by_skill")],
             },
+        ),
+        migrations.AddConstraint(
+            model_name="skillversion",
+            constraint=models.UniqueConstraint(fields=("name", "number"), name="skill_version"),
         ),
         migrations.AddIndex(
             model_name="run",

@@ -3,7 +3,7 @@
 from sotto_app.models.keys import ApiKey
 from sotto_app.models.revisions import Revision
 from sotto_app.models.runs import Reply, Run, RunSkill, Setup, StoredMessage, StoredStep
-from sotto_app.models.skills import Skill
+from sotto_app.models.skills import Skill, SkillFile, SkillVector, SkillVersion
 from sotto_app.models.tools import McpServer, Memory, Tool
 from sotto_app.models.upstreams import Model, Route, Upstream
 
@@ -19,6 +19,9 @@ __all__ = [
     "RunSkill",
     "Setup",
     "Skill",
+    "SkillFile",
+    "SkillVector",
+    "SkillVersion",
     "StoredMessage",
     "StoredStep",
     "Tool",

@@ -9,12 +9,13 @@ ROOT = Path(__file__).resolve().parents[2]
 SHARED = ROOT.parent / "shared"
 
 _PRODUCT = ("SOTTO_", "UPSTREAM_", "STIGMEM_", "SKILLS_", "DATABASE_URL", "REDIS_URL", "SECRET_KEY")
+_OFFLINE = {"PYTHON_DOTENV_DISABLED": "1", "SOTTO_EMBEDDING_MODEL": "off"}
 
 
 def clean_environment(**variables):
     """This process's environment, less whatever would configure Sotto, plus `variables`."""
     kept = {k: v for k, v in os.environ.items() if not k.startswith((*_PRODUCT, "ALLOWED_HOSTS"))}
-    return kept | {"PYTHON_DOTENV_DISABLED": "1"} | {k: str(v) for k, v in variables.items()}
+    return kept | _OFFLINE | {k: str(v) for k, v in variables.items()}
 
 
 def free_port():

@@ -3,10 +3,16 @@ from drf_spectacular.views import SpectacularAPIView
 from rest_framework.routers import SimpleRouter
 
 from sotto_app.api.manage.runs import RunViewSet
+from sotto_app.api.manage.skills import SkillExportView, SkillViewSet
 from sotto_app.api.manage.tools import ToolViewSet
 
 router = SimpleRouter()
+router.register("skills", SkillViewSet)
 router.register("tools", ToolViewSet)
 router.register("runs", RunViewSet)
 
-urlpatterns = [path("schema/", SpectacularAPIView.as_view(), name="schema"), *router.urls]
+urlpatterns = [
+    path("schema/", SpectacularAPIView.as_view(), name="schema"),
+    path("skills/export.zip", SkillExportView.as_view()),
+    *router.urls,
+]

@@ -9,6 +9,7 @@ from django.core.exceptions import ImproperlyConfigured
 from django.core.management import BaseCommand, CommandError, call_command
 
 from sotto_app.services.first_start import ADMIN, Credentials, ensure_access, refuse_weak_secrets
+from sotto_app.services.skills.importing import import_skills_dir
 
 BACKLOG = 4096
 
@@ -32,6 +33,7 @@ class Command(BaseCommand):
         settings.SOTTO_HOST = os.environ["SOTTO_HOST"] = host
         settings.ALLOWED_HOSTS.append(_in_url(host))
         call_command("migrate", verbosity=0, interactive=False, skip_checks=True)
+        import_skills_dir()
         self.stdout.write(_welcome(host, port, ensure_access()))
         self.stdout.flush()
         uvicorn.run(
