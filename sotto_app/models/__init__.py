@@ -1,5 +1,6 @@
 """What Sotto stores, one module for each subject."""
 
+from sotto_app.models.evaluations import Case, Evaluation, TestSet, Trial
 from sotto_app.models.keys import ApiKey
 from sotto_app.models.revisions import Revision
 from sotto_app.models.runs import Reply, Run, RunSkill, Setup, StoredMessage, StoredStep
@@ -9,6 +10,8 @@ from sotto_app.models.upstreams import Model, Route, Upstream
 
 __all__ = [
     "ApiKey",
+    "Case",
+    "Evaluation",
     "McpServer",
     "Memory",
     "Model",
@@ -24,6 +27,8 @@ __all__ = [
     "SkillVersion",
     "StoredMessage",
     "StoredStep",
+    "TestSet",
     "Tool",
+    "Trial",
     "Upstream",
 ]
