@@ -15,7 +15,8 @@
 | notice           | an explanation  | kind, and what that kind needs                             |
 
 A model call's step comes first, and `produced` counts the steps that follow from it, so a run cut
-off between them shows that the call is incomplete.
+off between them shows that the call is incomplete. A step that a fork took from its parent has
+`copied` in its data.
 """
 
 from dataclasses import asdict, dataclass, field

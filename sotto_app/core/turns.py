@@ -143,11 +143,15 @@ def thinking_of(turns: Iterable[Turn]) -> str:
 
 
 def usage_of(steps: Iterable[Step]) -> Usage:
-    calls = (Usage(*step.data["usage"]) for step in steps if step.type == "model_call")
-    return sum(calls, Usage())
+    return sum((Usage(*call["usage"]) for call in _charged(steps)), Usage())
 
 
 def cost_of(steps: Iterable[Step]) -> float | None:
     """US dollars, or None where no call had a known price."""
-    costs = [step.data["cost"] for step in steps if "cost" in step.data]
+    costs = [call["cost"] for call in _charged(steps) if "cost" in call]
     return sum(costs) if costs else None
+
+
+def _charged(steps: Iterable[Step]) -> list[Json]:
+    """The model calls that this run pays for: not those that a fork copied."""
+    return [step.data for step in steps if step.type == "model_call" and "copied" not in step.data]

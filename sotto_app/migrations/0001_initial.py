@@ -179,6 +179,23 @@ class Migration(migrations.Migration):
             },
         ),
         migrations.CreateModel(
+            name="TestSet",
+            fields=[
+                (
+                    "id",
+                    models.BigAutoField(
+                        auto_created=True, primary_key=True, serialize=False, verbose_name="ID"
+                    ),
+                ),
+                ("name", models.CharField(max_length=200, unique=True)),
+                ("description", models.TextField(blank=True)),
+                ("created_at", models.DateTimeField(auto_now_add=True)),
+            ],
+            options={
+                "ordering": ["name"],
+            },
+        ),
+        migrations.CreateModel(
             name="Upstream",
             fields=[
                 (
@@ -440,6 +457,96 @@ class Migration(migrations.Migration):
             },
         ),
         migrations.CreateModel(
+            name="Evaluation",
+            fields=[
+                (
+                    "id",
+                    models.BigAutoField(
+                        auto_created=True, primary_key=True, serialize=False, verbose_name="ID"
+                    ),
+                ),
+                ("name", models.CharField(max_length=200)),
+                ("created_at", models.DateTimeField(auto_now_add=True)),
+                (
+                    "status",
+                    models.CharField(
+                        choices=[
+                            ("queued", "Queued"),
+                            ("running", "Running"),
+                            ("awaiting_approval", "Awaiting Approval"),
+                            ("completed", "Completed"),
+                            ("cancelled", "Cancelled"),
+                        ],
+                        db_index=True,
+                        default="queued",
+                        max_length=20,
+                    ),
+                ),
+                ("cases", sotto_app.models.fields.JSONTextField(default=list)),
+                ("variants", sotto_app.models.fields.JSONTextField(default=list)),
+                ("parameters", sotto_app.models.fields.JSONTextField(default=dict)),
+                ("judge", models.CharField(blank=True, max_length=200)),
+                ("concurrency", models.PositiveSmallIntegerField(default=4)),
+                ("loopback_only", models.BooleanField(default=False)),
+                ("lease_epoch", models.IntegerField(default=0)),
+                ("lease_expires_at", models.DateTimeField(null=True)),
+                (
+                    "test_set",
+                    models.ForeignKey(
+                        null=True,
+                        on_delete=django.db.models.deletion.SET_NULL,
+                        related_name="evaluations",
+                        to="sotto_app.testset",
+                    ),
+                ),
+            ],
+            options={
+                "ordering": ["-id"],
+            },
+        ),
+        migrations.CreateModel(
+            name="Case",
+            fields=[
+                (
+                    "id",
+                    models.BigAutoField(
+                        auto_created=True, primary_key=True, serialize=False, verbose_name="ID"
+                    ),
+                ),
+                ("messages", sotto_app.models.fields.JSONTextField(default=list)),
+                (
+                    "check_kind",
+                    models.CharField(
+                        choices=[
+                            ("exact", "Exact"),
+                            ("contains", "Contains"),
+                            ("number", "Number"),
+                            ("pattern", "Pattern"),
+                            ("schema", "JSON schema"),
+                            ("judge", "Model as judge"),
+                        ],
+                        default="contains",
+                        max_length=16,
+                        verbose_name="check",
+                    ),
+                ),
+                ("expected", models.TextField()),
+                ("context", sotto_app.models.fields.JSONTextField(default=dict)),
+                ("source_run_id", models.UUIDField(null=True)),
+                (
+                    "test_set",
+                    models.ForeignKey(
+                        on_delete=django.db.models.deletion.CASCADE,
+                        related_name="cases",
+                        to="sotto_app.testset",
+                    ),
+                ),
+            ],
+            options={
+                "ordering": ["id"],
+            },
+        ),
+        migrations.CreateModel(
             name="Tool",
             fields=[
                 (
@@ -666,6 +773,51 @@ class Migration(migrations.Migration):
             },
         ),
         migrations.CreateModel(
+            name="Trial",
+            fields=[
+                (
+                    "id",
+                    models.BigAutoField(
+                        auto_created=True, primary_key=True, serialize=False, verbose_name="ID"
+                    ),
+                ),
+                ("case", models.IntegerField()),
+                ("variant", models.SmallIntegerField()),
+                (
+                    "verdict",
+                    models.CharField(
+                        choices=[
+                            ("pending", "Pending"),
+                            ("passed", "Passed"),
+                            ("failed", "Failed"),
+                            ("error", "Error"),
+                        ],
+                        default="pending",
+                        max_length=10,
+                    ),
+                ),
+                ("reason", models.CharField(blank=True, max_length=500)),
+                ("answer", models.CharField(blank=True, max_length=500)),
+                ("run_id", models.UUIDField(null=True)),
+                ("judge_run_id", models.UUIDField(null=True)),
+                ("tokens", models.BigIntegerField(default=0)),
+                ("cost", models.FloatField(null=True)),
+                ("duration_ms", models.BigIntegerField(null=True)),
+                (
+                    "evaluation",
+                    models.ForeignKey(
+                        on_delete=django.db.models.deletion.CASCADE,
+                        related_name="trials",
+                        to="sotto_app.evaluation",
+                    ),
+                ),
+            ],
+            options={
+                "ordering": ["case", "variant"],
+                "default_permissions": (),
+            },
+        ),
+        migrations.CreateModel(
             name="Route",
             fields=[
                 (
@@ -807,6 +959,12 @@ class Migration(migrations.Migration):
                 condition=models.Q(("type", "tool_call")),
                 fields=["name", "run"],
                 name="step_by_tool",
+            ),
+        ),
+        migrations.AddConstraint(
+            model_name="trial",
+            constraint=models.UniqueConstraint(
+                fields=("evaluation", "case", "variant"), name="trial_once"
             ),
         ),
     ]

@@ -18,12 +18,14 @@ from sotto_app.services.skills.selection import select_skills
 from sotto_app.services.tools.offer import offer_tools
 
 
-async def plan_run(request: RunRequest, caller: Caller) -> PlannedRun:
-    """Raises RequestError. Nothing is stored yet."""
+async def plan_run(
+    request: RunRequest, caller: Caller, skills: SkillChoice | None = None
+) -> PlannedRun:
+    """Raises RequestError. Nothing is stored yet. A fork passes the `skills` that it keeps."""
     run_id, created_at = new_run_id(), timezone.now()
     model = (await catalog.get()).model(request.model, caller)
     thinking = _thinking(request.thinking, model)
-    skills = await select_skills(request.messages, request.skills, model, caller)
+    skills = skills or await select_skills(request.messages, request.skills, model, caller)
     server_tools = await _server_tools(request, model, skills, caller)
     _check_choices(request, thinking, bool(server_tools))
     fingerprint = Fingerprint(scope_of(caller.key_id, request.end_user), request.messages)

@@ -5,6 +5,7 @@ is a run's own is stored with it.
 """
 
 from hashlib import sha256
+from uuid import UUID
 
 from sotto_app.core.equipment import NearMiss, SkillChoice, SkillUse, ToolSpec
 from sotto_app.core.history import Fingerprint
@@ -16,7 +17,7 @@ from sotto_app.core.steps import Step
 from sotto_app.core.thinking import ThinkingConfig
 from sotto_app.models import Run, StoredMessage
 from sotto_app.runtime import codec
-from sotto_app.services.runs.earlier import find_earlier
+from sotto_app.services.runs.earlier import Earlier, find_earlier
 from sotto_app.services.runs.planned import PlannedRun, scope_of
 
 _CHAIN = """
@@ -112,7 +113,7 @@ def load_run(run: Run) -> PlannedRun:
         tuple(ToolSpec(**tool) for tool in shared["server_tools"]),
         Limits(**shared["limits"]),
         Prompts(**shared["prompts"]),
-        find_earlier(fingerprint, run.id).turns,
+        _earlier(run, messages).turns,
         tuple(RecordedResult(**result) for result in own["recorded"]),
     )
     return PlannedRun(
@@ -128,6 +129,18 @@ def load_run(run: Run) -> PlannedRun:
         run.details,
         run.loopback_only,
     )
+
+
+def history_source(run: Run) -> Json:
+    """Whose earlier runs stand behind this one's history. A fork reads it as its parent did."""
+    own = {"key": run.key_id, "end_user": run.end_user, "before": str(run.id)}
+    return dict(run.details.get("history", own))
+
+
+def _earlier(run: Run, messages: list[Message]) -> Earlier:
+    source = history_source(run)
+    fingerprint = Fingerprint(scope_of(source["key"], source["end_user"]), messages)
+    return find_earlier(fingerprint, UUID(source["before"]))
 
 
 def _target(stored: Json) -> Target:
