@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from sotto_app.core import fields
 from sotto_app.core.messages import Json
 from sotto_app.core.profiles import Profile
 
@@ -9,6 +10,8 @@ EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 MODES = ("auto", "prompted", "native", "staged", "off")
 NATIVE = ("visible_native", "hidden_native")
 STRATEGIES = (*NATIVE, "prompted", "staged")
+THINKING_TYPES = {"enabled": True, "adaptive": True, "disabled": False}
+MOST_SAMPLES = 16
 
 # How many tokens are set aside for thinking when the request gives no budget.
 ALLOWANCE = {"minimal": 256, "low": 512, "medium": 2048, "high": 4096, "xhigh": 8192, "max": 16384}
@@ -39,6 +42,29 @@ class ThinkingConfig:
     def is_off(self) -> bool:
         switched_off = not self.enabled or self.mode == "off"
         return switched_off or self.budget_tokens == 0 or self.resolved_effort() == "none"
+
+
+def read_thinking(given: Json, most_rounds: int) -> Json:
+    """The fields that are set, under `ThinkingConfig`'s names. Raises RequestError."""
+    at = "thinking."
+    read = {
+        "enabled": fields.optional(given, "enabled", bool, at),
+        "effort": fields.one_of(given, "effort", EFFORTS, at),
+        "mode": fields.one_of(given, "mode", MODES, at),
+        "budget_tokens": fields.whole_number(given, "budget_tokens", 0, at=at),
+        "max_tool_iterations": fields.whole_number(
+            given, "max_tool_iterations", 0, most_rounds, at
+        ),
+        "samples": fields.whole_number(given, "samples", 1, MOST_SAMPLES, at),
+    }
+    # Anthropic's clients may send `display`. Any other name is a slip that would be obeyed wrongly.
+    for name in given.keys() - read.keys() - {"type", "display"}:
+        raise fields.invalid(at + name[:50], f"is unknown; the fields are: {', '.join(read)}")
+    if kind := fields.one_of(given, "type", THINKING_TYPES, at):
+        if read["enabled"] not in (None, THINKING_TYPES[kind]):
+            raise fields.invalid("thinking.type", "contradicts 'thinking.enabled'")
+        read["enabled"] = THINKING_TYPES[kind]
+    return {name: value for name, value in read.items() if value is not None}
 
 
 def wants_json(parameters: Json) -> bool:

@@ -2,6 +2,7 @@ import django.core.validators
 import django.db.models.deletion
 import sotto_app.models.fields
 import sotto_app.models.tools
+import sotto_app.models.validators
 from django.db import migrations, models
 
 
@@ -20,7 +21,7 @@ class Migration(migrations.Migration):
                         auto_created=True, primary_key=True, serialize=False, verbose_name="ID"
                     ),
                 ),
-                ("name", models.CharField(max_length=100)),
+                ("name", models.CharField(help_text="Who or what uses it.", max_length=100)),
                 ("prefix", models.CharField(editable=False, max_length=16)),
                 ("digest", models.CharField(editable=False, max_length=64, unique=True)),
                 ("from_environment", models.BooleanField(default=False, editable=False)),
@@ -33,7 +34,12 @@ class Migration(migrations.Migration):
                     ),
                 ),
                 ("created_at", models.DateTimeField(auto_now_add=True)),
-                ("expires_at", models.DateTimeField(blank=True, null=True)),
+                (
+                    "expires_at",
+                    models.DateTimeField(
+                        blank=True, help_text="In UTC. Empty means never.", null=True
+                    ),
+                ),
                 ("revoked_at", models.DateTimeField(blank=True, editable=False, null=True)),
                 (
                     "allowed_models",
@@ -41,6 +47,7 @@ class Migration(migrations.Migration):
                         blank=True,
                         default=list,
                         help_text="Model names, with * as a wildcard. Empty allows all.",
+                        validators=[sotto_app.models.validators.validate_patterns],
                     ),
                 ),
                 (
@@ -49,6 +56,7 @@ class Migration(migrations.Migration):
                         blank=True,
                         default=list,
                         help_text="Server tools, with * as a wildcard. Empty allows all.",
+                        validators=[sotto_app.models.validators.validate_patterns],
                     ),
                 ),
                 (
@@ -56,6 +64,41 @@ class Migration(migrations.Migration):
                     models.BooleanField(
                         default=False,
                         help_text="Send no thinking to this key, since thinking may quote a skill.",
+                    ),
+                ),
+                (
+                    "requests_per_minute",
+                    models.PositiveIntegerField(
+                        blank=True,
+                        help_text="Refused requests do not count.",
+                        null=True,
+                        validators=[
+                            django.core.validators.MinValueValidator(1),
+                            django.core.validators.MaxValueValidator(2147483647),
+                        ],
+                        verbose_name="requests a minute",
+                    ),
+                ),
+                (
+                    "tokens_per_minute",
+                    models.PositiveIntegerField(
+                        blank=True,
+                        help_text="Input, thinking and output together.",
+                        null=True,
+                        validators=[
+                            django.core.validators.MinValueValidator(1),
+                            django.core.validators.MaxValueValidator(2147483647),
+                        ],
+                        verbose_name="tokens a minute",
+                    ),
+                ),
+                (
+                    "monthly_budget",
+                    models.FloatField(
+                        blank=True,
+                        help_text="US dollars in a calendar month (UTC). Only models with prices count.",
+                        null=True,
+                        validators=[sotto_app.models.validators.validate_dollars],
                     ),
                 ),
             ],
@@ -204,8 +247,21 @@ class Migration(migrations.Migration):
                         auto_created=True, primary_key=True, serialize=False, verbose_name="ID"
                     ),
                 ),
-                ("name", models.SlugField(max_length=64, unique=True)),
-                ("base_url", models.CharField(max_length=500, verbose_name="base URL")),
+                (
+                    "name",
+                    models.SlugField(
+                        help_text="How traces refer to it.", max_length=64, unique=True
+                    ),
+                ),
+                (
+                    "base_url",
+                    models.CharField(
+                        help_text="Such as https://api.openai.com/v1 or http://localhost:11434/v1.",
+                        max_length=500,
+                        validators=[sotto_app.models.validators.validate_base_url],
+                        verbose_name="base URL",
+                    ),
+                ),
                 ("sealed_api_key", models.TextField(blank=True, editable=False)),
                 (
                     "provider",
@@ -235,22 +291,54 @@ class Migration(migrations.Migration):
                     models.FloatField(
                         default=600,
                         help_text="How long to wait for a whole reply, or for a stream's next chunk.",
-                        validators=[
-                            django.core.validators.MinValueValidator(0.1),
-                            django.core.validators.MaxValueValidator(86400),
-                        ],
+                        validators=[sotto_app.models.validators.validate_timeout],
                     ),
                 ),
                 (
                     "retries",
                     models.PositiveSmallIntegerField(
-                        default=2, validators=[django.core.validators.MaxValueValidator(10)]
+                        default=2,
+                        help_text="Further tries after a failure that may pass, once other routes have been tried.",
+                        validators=[django.core.validators.MaxValueValidator(10)],
                     ),
                 ),
                 ("enabled", models.BooleanField(default=True)),
             ],
             options={
                 "ordering": ["name"],
+            },
+        ),
+        migrations.CreateModel(
+            name="KeyUsage",
+            fields=[
+                (
+                    "pk",
+                    models.CompositePrimaryKey(
+                        "key",
+                        "month",
+                        blank=True,
+                        editable=False,
+                        primary_key=True,
+                        serialize=False,
+                    ),
+                ),
+                ("month", models.DateField()),
+                ("cost", models.FloatField()),
+                ("minute_ends_at", models.DateTimeField()),
+                ("minute_requests", models.BigIntegerField()),
+                ("minute_tokens", models.BigIntegerField()),
+                (
+                    "key",
+                    models.ForeignKey(
+                        db_index=False,
+                        on_delete=django.db.models.deletion.CASCADE,
+                        related_name="usage",
+                        to="sotto_app.apikey",
+                    ),
+                ),
+            ],
+            options={
+                "default_permissions": (),
             },
         ),
         migrations.CreateModel(
@@ -697,6 +785,7 @@ class Migration(migrations.Migration):
                         blank=True,
                         default=dict,
                         help_text="Defaults for a request's `thinking` field.",
+                        validators=[sotto_app.models.validators.validate_thinking],
                     ),
                 ),
                 (
@@ -705,6 +794,7 @@ class Migration(migrations.Migration):
                         blank=True,
                         default=dict,
                         help_text="Fields of the provider's profile to override.",
+                        validators=[sotto_app.models.validators.validate_profile],
                     ),
                 ),
                 (
@@ -713,6 +803,10 @@ class Migration(migrations.Migration):
                         blank=True,
                         help_text="Old tool results are shortened as a run nears this size.",
                         null=True,
+                        validators=[
+                            django.core.validators.MinValueValidator(1),
+                            django.core.validators.MaxValueValidator(2147483647),
+                        ],
                     ),
                 ),
                 (
@@ -721,7 +815,7 @@ class Migration(migrations.Migration):
                         blank=True,
                         help_text="US dollars for a million tokens.",
                         null=True,
-                        validators=[django.core.validators.MinValueValidator(0)],
+                        validators=[sotto_app.models.validators.validate_dollars],
                         verbose_name="input price",
                     ),
                 ),
@@ -731,7 +825,7 @@ class Migration(migrations.Migration):
                         blank=True,
                         help_text="US dollars for a million tokens.",
                         null=True,
-                        validators=[django.core.validators.MinValueValidator(0)],
+                        validators=[sotto_app.models.validators.validate_dollars],
                         verbose_name="cached input price",
                     ),
                 ),
@@ -741,7 +835,7 @@ class Migration(migrations.Migration):
                         blank=True,
                         help_text="US dollars for a million tokens.",
                         null=True,
-                        validators=[django.core.validators.MinValueValidator(0)],
+                        validators=[sotto_app.models.validators.validate_dollars],
                         verbose_name="output price",
                     ),
                 ),
@@ -839,7 +933,10 @@ class Migration(migrations.Migration):
                     models.PositiveSmallIntegerField(
                         default=1,
                         help_text="Its share of the traffic among routes of the same fallback order.",
-                        validators=[django.core.validators.MinValueValidator(1)],
+                        validators=[
+                            django.core.validators.MinValueValidator(1),
+                            django.core.validators.MaxValueValidator(32767),
+                        ],
                     ),
                 ),
                 (
@@ -847,6 +944,7 @@ class Migration(migrations.Migration):
                     models.PositiveSmallIntegerField(
                         default=0,
                         help_text="0 takes traffic; 1 is tried if those fail; then 2.",
+                        validators=[django.core.validators.MaxValueValidator(32767)],
                         verbose_name="fallback order",
                     ),
                 ),

@@ -1,7 +1,7 @@
 """What Sotto stores, one module for each subject."""
 
 from sotto_app.models.evaluations import Case, Evaluation, TestSet, Trial
-from sotto_app.models.keys import ApiKey
+from sotto_app.models.keys import ApiKey, KeyUsage
 from sotto_app.models.revisions import Revision
 from sotto_app.models.runs import Reply, Run, RunSkill, Setup, StoredMessage, StoredStep
 from sotto_app.models.skills import Skill, SkillFile, SkillVector, SkillVersion
@@ -12,6 +12,7 @@ __all__ = [
     "ApiKey",
     "Case",
     "Evaluation",
+    "KeyUsage",
     "McpServer",
     "Memory",
     "Model",

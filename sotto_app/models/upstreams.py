@@ -1,26 +1,42 @@
 """Upstream servers, and the public model names that lead to them."""
 
+from django.core.exceptions import ValidationError
 from django.core.validators import MaxValueValidator, MinValueValidator
 from django.db import models
 
-from sotto_app.core.providers import PROVIDERS
+from sotto_app.core.providers import PROVIDERS, provider_of
 from sotto_app.core.thinking import STRATEGIES
+from sotto_app.models.fields import seal
 from sotto_app.models.skills import Skill
 from sotto_app.models.tools import Tool
+from sotto_app.models.validators import (
+    validate_base_url,
+    validate_dollars,
+    validate_profile,
+    validate_thinking,
+    validate_timeout,
+)
+
+LARGEST_SMALL_INTEGER = 2**15 - 1
 
 
 def _price(label: str) -> "models.FloatField[float | None, float | None]":
     help_text = "US dollars for a million tokens."
     return models.FloatField(
-        label, null=True, blank=True, validators=[MinValueValidator(0)], help_text=help_text
+        label, null=True, blank=True, validators=[validate_dollars], help_text=help_text
     )
 
 
 class Upstream(models.Model):
     cache_topic = "models"
 
-    name = models.SlugField(max_length=64, unique=True)
-    base_url = models.CharField("base URL", max_length=500)
+    name = models.SlugField(max_length=64, unique=True, help_text="How traces refer to it.")
+    base_url = models.CharField(
+        "base URL",
+        max_length=500,
+        validators=[validate_base_url],
+        help_text="Such as https://api.openai.com/v1 or http://localhost:11434/v1.",
+    )
     sealed_api_key = models.TextField(blank=True, editable=False)
     provider = models.CharField(
         max_length=32,
@@ -30,10 +46,14 @@ class Upstream(models.Model):
     )
     timeout_seconds = models.FloatField(
         default=600,
-        validators=[MinValueValidator(0.1), MaxValueValidator(86_400)],
+        validators=[validate_timeout],
         help_text="How long to wait for a whole reply, or for a stream's next chunk.",
     )
-    retries = models.PositiveSmallIntegerField(default=2, validators=[MaxValueValidator(10)])
+    retries = models.PositiveSmallIntegerField(
+        default=2,
+        validators=[MaxValueValidator(10)],
+        help_text="Further tries after a failure that may pass, once other routes have been tried.",
+    )
     enabled = models.BooleanField(default=True)
 
     class Meta:
@@ -41,6 +61,26 @@ class Upstream(models.Model):
 
     def __str__(self) -> str:
         return self.name
+
+    @property
+    def provider_in_force(self) -> str:
+        return self.provider or provider_of(self.base_url)
+
+    def set_api_key(self, key: str | None, base_url: str) -> None:
+        """None keeps the saved key. Call this before `base_url` is changed to the one given.
+
+        Whoever could repoint an upstream and keep its key could read the key at their own server.
+        """
+        if key is not None:
+            self.sealed_api_key = seal(key)
+        elif self.sealed_api_key and _place(base_url) != _place(self.base_url):
+            raise ValidationError(
+                "The saved key is not sent to a new URL. Enter it again, or remove it."
+            )
+
+
+def _place(url: str) -> str:
+    return url.partition("?")[0].rstrip("/")
 
 
 class Model(models.Model):
@@ -55,13 +95,22 @@ class Model(models.Model):
         help_text="How it thinks. Leave empty to follow the provider's profile.",
     )
     thinking = models.JSONField(
-        default=dict, blank=True, help_text="Defaults for a request's `thinking` field."
+        default=dict,
+        blank=True,
+        validators=[validate_thinking],
+        help_text="Defaults for a request's `thinking` field.",
     )
     profile = models.JSONField(
-        default=dict, blank=True, help_text="Fields of the provider's profile to override."
+        default=dict,
+        blank=True,
+        validators=[validate_profile],
+        help_text="Fields of the provider's profile to override.",
     )
     context_tokens = models.PositiveIntegerField(
-        null=True, blank=True, help_text="Old tool results are shortened as a run nears this size."
+        null=True,
+        blank=True,
+        validators=[MinValueValidator(1), MaxValueValidator(2**31 - 1)],
+        help_text="Old tool results are shortened as a run nears this size.",
     )
     input_price = _price("input price")
     cached_input_price = _price("cached input price")
@@ -93,11 +142,14 @@ class Route(models.Model):
     )
     weight = models.PositiveSmallIntegerField(
         default=1,
-        validators=[MinValueValidator(1)],
+        validators=[MinValueValidator(1), MaxValueValidator(LARGEST_SMALL_INTEGER)],
         help_text="Its share of the traffic among routes of the same fallback order.",
     )
     fallback = models.PositiveSmallIntegerField(
-        "fallback order", default=0, help_text="0 takes traffic; 1 is tried if those fail; then 2."
+        "fallback order",
+        default=0,
+        validators=[MaxValueValidator(LARGEST_SMALL_INTEGER)],
+        help_text="0 takes traffic; 1 is tried if those fail; then 2.",
     )
 
     class Meta:

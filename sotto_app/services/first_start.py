@@ -87,6 +87,6 @@ def _ensure_key() -> str | None:
     elif key and key.digest != digest_of(given) and key.revoked_at is None:
         key.digest, key.revoked_at = secrets.token_hex(32), timezone.now()
         key.save()
-    if given or ApiKey.objects.filter(from_environment=False).exists():
+    if given or ApiKey.objects.filter(from_environment=False, is_admin=True).exists():
         return None
     return create_key("First key", is_admin=True)[1]

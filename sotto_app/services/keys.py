@@ -7,6 +7,7 @@ from fnmatch import fnmatchcase
 from hashlib import sha256
 from typing import Any
 
+from django.db import transaction
 from django.utils import timezone
 
 from sotto_app.core.errors import RequestError
@@ -14,6 +15,21 @@ from sotto_app.models import ApiKey
 from sotto_app.services.cache import Cached
 
 PREFIX = "sk-sotto-"
+
+
+@dataclass(frozen=True, slots=True)
+class Allowance:
+    counter: str  # unlike the key's id, never the same in two installations that share a Redis
+    requests_per_minute: int | None
+    tokens_per_minute: int | None
+    monthly_budget: float | None
+
+    @classmethod
+    def of(cls, key: ApiKey) -> "Allowance | None":
+        limits = (key.requests_per_minute, key.tokens_per_minute, key.monthly_budget)
+        if all(limit is None for limit in limits):
+            return None
+        return cls(f"{key.pk}-{key.created_at.timestamp()}", *limits)
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,6 +42,7 @@ class Caller:
     allowed_models: tuple[str, ...] = ()
     allowed_tools: tuple[str, ...] = ()
     hide_reasoning: bool = False
+    allowance: Allowance | None = None
 
     @classmethod
     def of(cls, key: ApiKey) -> "Caller":
@@ -36,6 +53,7 @@ class Caller:
             tuple(key.allowed_models),
             tuple(key.allowed_tools),
             key.hide_reasoning,
+            Allowance.of(key),
         )
 
     def may_use_model(self, name: str) -> bool:
@@ -78,7 +96,28 @@ def _refused(message: str) -> RequestError:
 
 def create_key(name: str, **fields: Any) -> tuple[ApiKey, str]:
     """The stored key, and its secret, which cannot be had again."""
+    key = ApiKey(name=name, **fields)
+    return key, issue(key)
+
+
+def issue(key: ApiKey) -> str:
+    """Store a new key, and return its secret."""
     secret = PREFIX + secrets.token_urlsafe(32)
-    prefix = secret[: len(PREFIX) + 4]
-    key = ApiKey.objects.create(name=name, prefix=prefix, digest=digest_of(secret), **fields)
-    return key, secret
+    key.prefix, key.digest = secret[: len(PREFIX) + 4], digest_of(secret)
+    key.save()
+    return secret
+
+
+def revoke(key: ApiKey) -> None:
+    if key.revoked_at is None:
+        key.revoked_at = timezone.now()
+        key.save(update_fields=["revoked_at"])
+
+
+@transaction.atomic
+def remove(key: ApiKey) -> None:
+    """Runs name their key, so one that has any is only revoked."""
+    if key.runs.exists():
+        revoke(key)
+    else:
+        key.delete()

@@ -4,11 +4,14 @@ import random
 from dataclasses import dataclass, field, replace
 
 from django.conf import settings
+from django.core.exceptions import ValidationError
 
 from sotto_app.core.errors import RequestError, UpstreamError
 from sotto_app.core.messages import Json
 from sotto_app.core.plan import Prices, Target
+from sotto_app.core.profiles import Profile
 from sotto_app.core.providers import profile_for, provider_of
+from sotto_app.core.thinking import read_thinking
 from sotto_app.models import Model, Upstream
 from sotto_app.models.fields import UnreadableSecret, unseal
 from sotto_app.runtime import demo
@@ -35,6 +38,7 @@ class PublicModel:
     skills: tuple[str, ...] = ()
     tools: tuple[str, ...] = ()
     skill_tools: bool = False
+    fault: str = ""  # why its settings cannot be used
 
     def targets(self) -> tuple[Target, ...]:
         """By fallback order, and within one at random: first in proportion to its weight."""
@@ -55,6 +59,9 @@ class Catalog:
         model = self.models.get(name) or PublicModel(name, _default_ways(name))
         if model.ways:
             return model
+        if model.fault:
+            message = f"The model '{name}' is set up wrongly. {model.fault}"
+            raise UpstreamError(message, 503, param="model", code="model_unusable")
         if name in self.models:
             message = f"The model '{name}' is disabled, or has no upstream that is enabled."
         else:
@@ -89,6 +96,8 @@ def _load() -> Catalog:
             endpoints[upstream.name] = _endpoint(upstream)
         except UnreadableSecret as error:
             unusable[upstream.name] = str(error)
+        except ValidationError as error:
+            unusable[upstream.name] = _faults(error)
     models = {}
     if url := settings.UPSTREAM_BASE_URL:
         key, timeout = settings.UPSTREAM_API_KEY, settings.UPSTREAM_TIMEOUT_SECONDS
@@ -96,7 +105,7 @@ def _load() -> Catalog:
     else:
         models[demo.NAME] = PublicModel(demo.NAME, (Way(demo.TARGET),))
     for model in Model.objects.prefetch_related("routes__upstream", "skills", "tools"):
-        models[model.name] = _public_model(model)
+        models[model.name] = public_model(model)
     return Catalog(models, endpoints, unusable)
 
 
@@ -104,16 +113,26 @@ catalog = Cached(_load, "models", "skills", "tools")
 
 
 def _endpoint(upstream: Upstream) -> Endpoint:
+    upstream.clean_fields()
     key, timeout = unseal(upstream.sealed_api_key), upstream.timeout_seconds
     return Endpoint(upstream.name, upstream.base_url, key, timeout, upstream.retries)
 
 
-def _public_model(model: Model) -> PublicModel:
+def _faults(error: ValidationError) -> str:
+    return " ".join(f"{name}: {' '.join(texts)}" for name, texts in error.message_dict.items())
+
+
+def public_model(model: Model) -> PublicModel:
+    """A row that was written by hand, or under other settings, fails only its own requests."""
+    try:
+        model.clean_fields()
+    except ValidationError as error:
+        return PublicModel(model.name, (), fault=_faults(error))
     ways = _ways(model) if model.enabled else ()
     return PublicModel(
         model.name,
         tuple(replace(way, target=_tuned(way.target, model)) for way in ways),
-        model.thinking,
+        read_thinking(model.thinking or {}, settings.SOTTO_MAX_TOOL_ROUNDS),
         model.context_tokens,
         tuple(skill.name for skill in model.skills.all()),
         tuple(tool.name for tool in model.tools.all()),
@@ -125,14 +144,21 @@ def _ways(model: Model) -> tuple[Way, ...]:
     routes, ways = model.routes.all(), []
     for route in routes:
         upstream, name = route.upstream, route.upstream_model or model.name
-        profile = profile_for(upstream.provider or provider_of(upstream.base_url), name)
         if upstream.enabled:
-            ways.append(Way(Target(upstream.name, name, profile), route.weight, route.fallback))
+            target = Target(upstream.name, name, _profile(upstream, name))
+            ways.append(Way(target, max(route.weight, 1), route.fallback))
     return tuple(ways) if routes else _default_ways(model.name)
 
 
+def _profile(upstream: Upstream, model: str) -> Profile:
+    try:
+        return profile_for(upstream.provider_in_force, model)
+    except (KeyError, ValueError):  # It is among the unusable, and each attempt will say why.
+        return Profile()
+
+
 def _tuned(target: Target, model: Model) -> Target:
-    overrides = model.profile | ({"strategy": model.strategy} if model.strategy else {})
+    overrides = (model.profile or {}) | ({"strategy": model.strategy} if model.strategy else {})
     return replace(target, profile=target.profile.overridden(overrides), prices=_prices(model))
 
 

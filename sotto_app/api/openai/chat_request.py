@@ -2,8 +2,8 @@
 
 from django.conf import settings
 
-from sotto_app.api.openai import fields
 from sotto_app.api.openai.extensions import SOTTO_FIELDS, read_shared_fields
+from sotto_app.core import fields
 from sotto_app.core.messages import Json, Message
 from sotto_app.core.thinking import EFFORTS
 from sotto_app.services.runs.planned import RunRequest

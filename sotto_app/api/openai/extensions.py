@@ -4,16 +4,14 @@ import json
 
 from django.conf import settings
 
-from sotto_app.api.openai import fields
+from sotto_app.core import fields
 from sotto_app.core.messages import Json
-from sotto_app.core.thinking import EFFORTS, MODES
+from sotto_app.core.thinking import read_thinking
 from sotto_app.models.fields import storable
 
 SOTTO_FIELDS = ("thinking", "skills", "server_tools")
-MOST_SAMPLES = 16
 MOST_SKILLS = 100
 MOST_METADATA = 64
-THINKING_TYPES = {"enabled": True, "adaptive": True, "disabled": False}
 
 
 def read_shared_fields(body: Json, effort: str | None) -> Json:
@@ -21,7 +19,9 @@ def read_shared_fields(body: Json, effort: str | None) -> Json:
     model = fields.required(body, "model", str)
     if not 0 < len(model) <= 200:
         raise fields.invalid("model", "must have from 1 to 200 characters")
-    thinking = read_thinking(fields.optional(body, "thinking", dict) or {})
+    thinking = read_thinking(
+        fields.optional(body, "thinking", dict) or {}, settings.SOTTO_MAX_TOOL_ROUNDS
+    )
     end_user = fields.optional(body, "safety_identifier", str) or ""
     return {
         "model": model,
@@ -32,29 +32,6 @@ def read_shared_fields(body: Json, effort: str | None) -> Json:
         "end_user": storable((fields.optional(body, "user", str) or end_user)[:256]),
         "metadata": _metadata(fields.optional(body, "metadata", dict) or {}),
     }
-
-
-def read_thinking(given: Json) -> Json:
-    """The fields that are set, under `ThinkingConfig`'s names."""
-    at, most_rounds = "thinking.", settings.SOTTO_MAX_TOOL_ROUNDS
-    read = {
-        "enabled": fields.optional(given, "enabled", bool, at),
-        "effort": fields.one_of(given, "effort", EFFORTS, at),
-        "mode": fields.one_of(given, "mode", MODES, at),
-        "budget_tokens": fields.whole_number(given, "budget_tokens", 0, at=at),
-        "max_tool_iterations": fields.whole_number(
-            given, "max_tool_iterations", 0, most_rounds, at
-        ),
-        "samples": fields.whole_number(given, "samples", 1, MOST_SAMPLES, at),
-    }
-    # Anthropic's clients may send `display`. Any other name is a slip that would be obeyed wrongly.
-    for name in given.keys() - read.keys() - {"type", "display"}:
-        raise fields.invalid(at + name[:50], f"is unknown; the fields are: {', '.join(read)}")
-    if kind := fields.one_of(given, "type", THINKING_TYPES, at):
-        if read["enabled"] not in (None, THINKING_TYPES[kind]):
-            raise fields.invalid("thinking.type", "contradicts 'thinking.enabled'")
-        read["enabled"] = THINKING_TYPES[kind]
-    return {name: value for name, value in read.items() if value is not None}
 
 
 def _skills(given: object) -> list[str] | None:

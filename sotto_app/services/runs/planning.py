@@ -10,6 +10,7 @@ from sotto_app.core.messages import Json
 from sotto_app.core.plan import Limits, Plan, tool_name
 from sotto_app.core.thinking import ThinkingConfig
 from sotto_app.services import database
+from sotto_app.services.admission import admit
 from sotto_app.services.keys import Caller
 from sotto_app.services.routing import PublicModel, catalog
 from sotto_app.services.runs.earlier import Earlier, find_earlier
@@ -24,6 +25,7 @@ async def plan_run(
     """Raises RequestError. Nothing is stored yet. A fork passes the `skills` that it keeps."""
     run_id, created_at = new_run_id(), timezone.now()
     model = (await catalog.get()).model(request.model, caller)
+    await admit(caller)
     thinking = _thinking(request.thinking, model)
     skills = skills or await select_skills(request.messages, request.skills, model, caller)
     server_tools = await _server_tools(request, model, skills, caller)

@@ -15,6 +15,7 @@ from sotto_app.core.turns import cost_of, usage_of
 from sotto_app.models import Reply, Run, RunSkill, Setup, StoredMessage, StoredStep
 from sotto_app.models.fields import storable
 from sotto_app.runtime import codec
+from sotto_app.services import key_usage
 from sotto_app.services.runs import plans
 from sotto_app.services.runs.bulk import insert
 from sotto_app.services.runs.planned import PlannedRun
@@ -50,7 +51,18 @@ def write(changes: Sequence[Change]) -> list[bool]:
     insert(StoredStep, [row for change in written for row in _step_rows(change)])
     ended = [change for change in written if change.ends_run]
     insert(Reply, [row for change in ended for row in _reply_rows(change)])
+    # Last, since a key's row stays locked until the commit.
+    key_usage.record((use for change in written if (use := _use(change))), now)
     return accepted
+
+
+def _use(change: Change) -> key_usage.Use | None:
+    if change.run.key_id is None:
+        return None
+    # The steps that a run is queued with are copies, paid for by the run that it was forked from.
+    steps = () if change.status == Run.Status.QUEUED else change.steps[change.saved :]
+    tokens, cost = usage_of(steps).total, cost_of(steps) or 0
+    return key_usage.Use(change.run.key_id, int(change.is_new), tokens, cost)
 
 
 def _create(changes: list[Change], now: datetime) -> None:
