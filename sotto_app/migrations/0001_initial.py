@@ -3,13 +3,16 @@ import django.db.models.deletion
 import sotto_app.models.fields
 import sotto_app.models.tools
 import sotto_app.models.validators
+from django.conf import settings
 from django.db import migrations, models
 
 
 class Migration(migrations.Migration):
     initial = True
 
-    dependencies = []
+    dependencies = [
+        migrations.swappable_dependency(settings.AUTH_USER_MODEL),
+    ]
 
     operations = [
         migrations.CreateModel(
@@ -171,6 +174,60 @@ class Migration(migrations.Migration):
             ],
             options={
                 "default_permissions": (),
+            },
+        ),
+        migrations.CreateModel(
+            name="Run",
+            fields=[
+                ("id", models.UUIDField(primary_key=True, serialize=False)),
+                ("created_at", models.DateTimeField(db_index=True)),
+                (
+                    "status",
+                    models.CharField(
+                        choices=[
+                            ("queued", "Queued"),
+                            ("running", "Running"),
+                            ("awaiting_approval", "Awaiting Approval"),
+                            ("completed", "Completed"),
+                            ("failed", "Failed"),
+                            ("cancelled", "Cancelled"),
+                        ],
+                        max_length=20,
+                    ),
+                ),
+                ("origin", models.CharField(max_length=16)),
+                ("end_user", models.CharField(blank=True, max_length=256)),
+                ("metadata", models.JSONField(default=dict)),
+                ("conversation", models.UUIDField(db_index=True)),
+                ("model", models.CharField(max_length=200)),
+                ("strategy", models.CharField(max_length=16)),
+                ("summary", models.CharField(blank=True, max_length=200)),
+                ("plan", sotto_app.models.fields.JSONTextField(default=dict)),
+                ("loopback_only", models.BooleanField(default=False)),
+                ("details", sotto_app.models.fields.JSONTextField(default=dict)),
+                ("prompt_tokens", models.BigIntegerField(default=0)),
+                ("completion_tokens", models.BigIntegerField(default=0)),
+                ("reasoning_tokens", models.BigIntegerField(default=0)),
+                ("cached_tokens", models.BigIntegerField(default=0)),
+                ("cost", models.FloatField(null=True)),
+                ("duration_ms", models.BigIntegerField(null=True)),
+                ("error", models.CharField(blank=True, max_length=500)),
+                ("background", models.BooleanField(default=False)),
+                ("lease_epoch", models.IntegerField(default=0)),
+                ("lease_expires_at", models.DateTimeField(null=True)),
+                (
+                    "key",
+                    models.ForeignKey(
+                        db_index=False,
+                        null=True,
+                        on_delete=django.db.models.deletion.PROTECT,
+                        related_name="runs",
+                        to="sotto_app.apikey",
+                    ),
+                ),
+            ],
+            options={
+                "ordering": ["-id"],
             },
         ),
         migrations.CreateModel(
@@ -342,6 +399,57 @@ class Migration(migrations.Migration):
             },
         ),
         migrations.CreateModel(
+            name="UnindexedRun",
+            fields=[
+                (
+                    "run",
+                    models.OneToOneField(
+                        on_delete=django.db.models.deletion.CASCADE,
+                        primary_key=True,
+                        related_name="+",
+                        serialize=False,
+                        to="sotto_app.run",
+                    ),
+                ),
+            ],
+            options={
+                "default_permissions": (),
+            },
+        ),
+        migrations.CreateModel(
+            name="SearchEntry",
+            fields=[
+                (
+                    "id",
+                    models.BigAutoField(
+                        auto_created=True, primary_key=True, serialize=False, verbose_name="ID"
+                    ),
+                ),
+                ("messages", models.IntegerField()),
+                (
+                    "run",
+                    models.OneToOneField(
+                        on_delete=django.db.models.deletion.CASCADE,
+                        related_name="search_entry",
+                        to="sotto_app.run",
+                    ),
+                ),
+            ],
+            options={
+                "default_permissions": (),
+            },
+        ),
+        migrations.AddField(
+            model_name="run",
+            name="setup",
+            field=models.ForeignKey(
+                null=True,
+                on_delete=django.db.models.deletion.DO_NOTHING,
+                related_name="runs",
+                to="sotto_app.setup",
+            ),
+        ),
+        migrations.CreateModel(
             name="SkillVersion",
             fields=[
                 (
@@ -437,77 +545,15 @@ class Migration(migrations.Migration):
                 "default_permissions": (),
             },
         ),
-        migrations.CreateModel(
-            name="Run",
-            fields=[
-                ("id", models.UUIDField(primary_key=True, serialize=False)),
-                ("created_at", models.DateTimeField(db_index=True)),
-                (
-                    "status",
-                    models.CharField(
-                        choices=[
-                            ("queued", "Queued"),
-                            ("running", "Running"),
-                            ("awaiting_approval", "Awaiting Approval"),
-                            ("completed", "Completed"),
-                            ("failed", "Failed"),
-                            ("cancelled", "Cancelled"),
-                        ],
-                        max_length=20,
-                    ),
-                ),
-                ("origin", models.CharField(max_length=16)),
-                ("end_user", models.CharField(blank=True, max_length=256)),
-                ("metadata", models.JSONField(default=dict)),
-                ("conversation", models.UUIDField(db_index=True)),
-                ("model", models.CharField(max_length=200)),
-                ("strategy", models.CharField(max_length=16)),
-                ("summary", models.CharField(blank=True, max_length=200)),
-                ("plan", sotto_app.models.fields.JSONTextField(default=dict)),
-                ("loopback_only", models.BooleanField(default=False)),
-                ("details", sotto_app.models.fields.JSONTextField(default=dict)),
-                ("prompt_tokens", models.BigIntegerField(default=0)),
-                ("completion_tokens", models.BigIntegerField(default=0)),
-                ("reasoning_tokens", models.BigIntegerField(default=0)),
-                ("cached_tokens", models.BigIntegerField(default=0)),
-                ("cost", models.FloatField(null=True)),
-                ("duration_ms", models.BigIntegerField(null=True)),
-                ("error", models.CharField(blank=True, max_length=500)),
-                ("background", models.BooleanField(default=False)),
-                ("lease_epoch", models.IntegerField(default=0)),
-                ("lease_expires_at", models.DateTimeField(null=True)),
-                (
-                    "key",
-                    models.ForeignKey(
-                        db_index=False,
-                        null=True,
-                        on_delete=django.db.models.deletion.PROTECT,
-                        related_name="runs",
-                        to="sotto_app.apikey",
-                    ),
-                ),
-                (
-                    "setup",
-                    models.ForeignKey(
-                        null=True,
-                        on_delete=django.db.models.deletion.DO_NOTHING,
-                        related_name="runs",
-                        to="sotto_app.setup",
-                    ),
-                ),
-                (
-                    "last_message",
-                    models.ForeignKey(
-                        null=True,
-                        on_delete=django.db.models.deletion.DO_NOTHING,
-                        related_name="runs",
-                        to="sotto_app.storedmessage",
-                    ),
-                ),
-            ],
-            options={
-                "ordering": ["-id"],
-            },
+        migrations.AddField(
+            model_name="run",
+            name="last_message",
+            field=models.ForeignKey(
+                null=True,
+                on_delete=django.db.models.deletion.DO_NOTHING,
+                related_name="runs",
+                to="sotto_app.storedmessage",
+            ),
         ),
         migrations.CreateModel(
             name="StoredStep",
@@ -542,6 +588,35 @@ class Migration(migrations.Migration):
                 "db_table": "sotto_app_step",
                 "ordering": ["position"],
                 "default_permissions": (),
+            },
+        ),
+        migrations.CreateModel(
+            name="Tally",
+            fields=[
+                (
+                    "id",
+                    models.BigAutoField(
+                        auto_created=True, primary_key=True, serialize=False, verbose_name="ID"
+                    ),
+                ),
+                ("span", models.CharField(max_length=4)),
+                ("start", models.DateTimeField()),
+                ("subject", models.CharField(max_length=5)),
+                ("name", models.CharField(max_length=255)),
+                ("runs", models.BigIntegerField(default=0)),
+                ("failures", models.BigIntegerField(default=0)),
+                ("tokens", models.BigIntegerField(default=0)),
+                ("cost", models.FloatField(null=True)),
+                ("durations", sotto_app.models.fields.JSONTextField(default=dict)),
+            ],
+            options={
+                "verbose_name": "traffic chart",
+                "default_permissions": ("view",),
+                "constraints": [
+                    models.UniqueConstraint(
+                        fields=("span", "start", "subject", "name"), name="one_tally"
+                    )
+                ],
             },
         ),
         migrations.CreateModel(
@@ -1002,6 +1077,95 @@ class Migration(migrations.Migration):
             },
         ),
         migrations.CreateModel(
+            name="Rating",
+            fields=[
+                (
+                    "id",
+                    models.BigAutoField(
+                        auto_created=True, primary_key=True, serialize=False, verbose_name="ID"
+                    ),
+                ),
+                (
+                    "source",
+                    models.CharField(
+                        choices=[("reviewer", "Reviewer"), ("application", "Application")],
+                        default="reviewer",
+                        max_length=12,
+                    ),
+                ),
+                ("author", models.CharField(blank=True, max_length=256)),
+                (
+                    "score",
+                    models.PositiveSmallIntegerField(
+                        choices=[(1, "Bad"), (2, "Poor"), (3, "Fair"), (4, "Good"), (5, "Great")],
+                        null=True,
+                    ),
+                ),
+                ("note", models.TextField(blank=True)),
+                ("updated_at", models.DateTimeField(auto_now=True)),
+                (
+                    "reviewer",
+                    models.ForeignKey(
+                        null=True,
+                        on_delete=django.db.models.deletion.SET_NULL,
+                        related_name="+",
+                        to=settings.AUTH_USER_MODEL,
+                    ),
+                ),
+                (
+                    "run",
+                    models.ForeignKey(
+                        on_delete=django.db.models.deletion.CASCADE,
+                        related_name="ratings",
+                        to="sotto_app.run",
+                    ),
+                ),
+            ],
+            options={
+                "ordering": ["id"],
+                "default_permissions": ("add",),
+                "indexes": [models.Index(fields=["score", "run"], name="run_by_score")],
+                "constraints": [
+                    models.UniqueConstraint(fields=("run", "reviewer"), name="one_rating_each"),
+                    models.UniqueConstraint(
+                        condition=models.Q(("source", "application")),
+                        fields=("run", "author"),
+                        name="one_feedback",
+                    ),
+                ],
+            },
+        ),
+        migrations.CreateModel(
+            name="RunLabel",
+            fields=[
+                (
+                    "pk",
+                    models.CompositePrimaryKey(
+                        "run",
+                        "digest",
+                        blank=True,
+                        editable=False,
+                        primary_key=True,
+                        serialize=False,
+                    ),
+                ),
+                ("digest", models.CharField(max_length=24)),
+                (
+                    "run",
+                    models.ForeignKey(
+                        db_index=False,
+                        on_delete=django.db.models.deletion.CASCADE,
+                        related_name="labels",
+                        to="sotto_app.run",
+                    ),
+                ),
+            ],
+            options={
+                "default_permissions": (),
+                "indexes": [models.Index(fields=["digest", "run"], name="run_by_label")],
+            },
+        ),
+        migrations.CreateModel(
             name="RunSkill",
             fields=[
                 (
@@ -1024,7 +1188,10 @@ class Migration(migrations.Migration):
             ],
             options={
                 "default_permissions": (),
-                "indexes": [models.Index(fields=["name", "run"], name="run_by_skill")],
+                "indexes": [
+                    models.Index(fields=["name", "run"], name="run_by_skill"),
+                    models.Index(fields=["name", "version", "run"], name="run_by_skill_version"),
+                ],
             },
         ),
         migrations.AddConstraint(
@@ -1049,6 +1216,16 @@ class Migration(migrations.Migration):
                 condition=models.Q(("end_user__gt", "")),
                 fields=["end_user", "id"],
                 name="run_by_user",
+            ),
+        ),
+        migrations.AddIndex(
+            model_name="run",
+            index=models.Index(fields=["duration_ms"], name="run_by_duration"),
+        ),
+        migrations.AddIndex(
+            model_name="run",
+            index=models.Index(
+                condition=models.Q(("cost__isnull", False)), fields=["cost"], name="run_by_cost"
             ),
         ),
         migrations.AddIndex(

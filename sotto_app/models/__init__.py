@@ -2,6 +2,7 @@
 
 from sotto_app.models.evaluations import Case, Evaluation, TestSet, Trial
 from sotto_app.models.keys import ApiKey, KeyUsage
+from sotto_app.models.review import Rating, RunLabel, SearchEntry, Tally, UnindexedRun
 from sotto_app.models.revisions import Revision
 from sotto_app.models.runs import Reply, Run, RunSkill, Setup, StoredMessage, StoredStep
 from sotto_app.models.skills import Skill, SkillFile, SkillVector, SkillVersion
@@ -16,11 +17,14 @@ __all__ = [
     "McpServer",
     "Memory",
     "Model",
+    "Rating",
     "Reply",
     "Revision",
     "Route",
     "Run",
+    "RunLabel",
     "RunSkill",
+    "SearchEntry",
     "Setup",
     "Skill",
     "SkillFile",
@@ -28,8 +32,10 @@ __all__ = [
     "SkillVersion",
     "StoredMessage",
     "StoredStep",
+    "Tally",
     "TestSet",
     "Tool",
     "Trial",
+    "UnindexedRun",
     "Upstream",
 ]

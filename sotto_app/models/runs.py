@@ -95,6 +95,8 @@ class Run(models.Model):
             models.Index(
                 fields=["end_user", "id"], name="run_by_user", condition=Q(end_user__gt="")
             ),
+            models.Index(fields=["duration_ms"], name="run_by_duration"),
+            models.Index(fields=["cost"], name="run_by_cost", condition=Q(cost__isnull=False)),
         ]
 
     def __str__(self) -> str:
@@ -140,7 +142,10 @@ class RunSkill(models.Model):
 
     class Meta:
         default_permissions = ()
-        indexes = [models.Index(fields=["name", "run"], name="run_by_skill")]
+        indexes = [
+            models.Index(fields=["name", "run"], name="run_by_skill"),
+            models.Index(fields=["name", "version", "run"], name="run_by_skill_version"),
+        ]
 
     def __str__(self) -> str:
         return f"{self.name}@{self.version}"

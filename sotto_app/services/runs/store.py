@@ -12,7 +12,16 @@ from sotto_app.core.messages import Json, text_of
 from sotto_app.core.outcome import Outcome
 from sotto_app.core.steps import Step
 from sotto_app.core.turns import cost_of, usage_of
-from sotto_app.models import Reply, Run, RunSkill, Setup, StoredMessage, StoredStep
+from sotto_app.models import (
+    Reply,
+    Run,
+    RunLabel,
+    RunSkill,
+    Setup,
+    StoredMessage,
+    StoredStep,
+    UnindexedRun,
+)
 from sotto_app.models.fields import storable
 from sotto_app.runtime import codec
 from sotto_app.services import key_usage
@@ -86,6 +95,8 @@ def _create(changes: list[Change], now: datetime) -> None:
     insert(Setup, [setups[id] for id in sorted(setups)], KEEP_FIRST)
     insert(Run, runs)
     insert(RunSkill, skills)
+    insert(RunLabel, [row for change in changes for row in _label_rows(change.run)])
+    insert(UnindexedRun, [{"run_id": change.run.id} for change in changes])
 
 
 def _known_length(chain: list[tuple[str, str | None, bytes]]) -> int:
@@ -116,6 +127,12 @@ def _run_row(run: PlannedRun) -> Json:
         "details": _json(run.details),
         "loopback_only": run.loopback_only,
     }
+
+
+def _label_rows(run: PlannedRun) -> list[Json]:
+    return [
+        {"run_id": run.id, "digest": RunLabel.digest_of(*pair)} for pair in run.metadata.items()
+    ]
 
 
 def _state(change: Change, now: datetime) -> Json:

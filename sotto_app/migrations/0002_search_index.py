@@ -1,0 +1,43 @@
+"""The full-text index, which no model can describe. It holds words, and no copy of any text."""
+
+from functools import partial
+from typing import Any
+
+from django.db import migrations
+
+CREATE = {
+    "sqlite": [
+        """CREATE VIRTUAL TABLE sotto_app_search USING fts5(
+            words, content='', detail=none, columnsize=0, tokenize='porter ascii'
+        )""",
+    ],
+    "postgresql": [
+        # English stems, but no stop words: "not" may be what someone is looking for.
+        "CREATE TEXT SEARCH DICTIONARY sotto_stem (TEMPLATE = snowball, Language = english)",
+        "CREATE TEXT SEARCH CONFIGURATION sotto (COPY = english)",
+        "ALTER TEXT SEARCH CONFIGURATION sotto ALTER MAPPING REPLACE english_stem WITH sotto_stem",
+        "ALTER TABLE sotto_app_searchentry ADD COLUMN words tsvector",
+        # Every search reads the whole pending list, so it is kept short.
+        """CREATE INDEX search_by_word ON sotto_app_searchentry USING gin (words)
+            WITH (gin_pending_list_limit = 128)""",
+    ],
+}
+
+DROP = {
+    "sqlite": ["DROP TABLE sotto_app_search"],
+    "postgresql": [
+        "ALTER TABLE sotto_app_searchentry DROP COLUMN words",
+        "DROP TEXT SEARCH CONFIGURATION sotto",
+        "DROP TEXT SEARCH DICTIONARY sotto_stem",
+    ],
+}
+
+
+def execute(statements: dict[str, list[str]], apps: Any, editor: Any) -> None:
+    for statement in statements[editor.connection.vendor]:
+        editor.execute(statement)
+
+
+class Migration(migrations.Migration):
+    dependencies = [("sotto_app", "0001_initial")]
+    operations = [migrations.RunPython(partial(execute, CREATE), partial(execute, DROP))]

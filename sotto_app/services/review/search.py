@@ -1,0 +1,138 @@
+"""The full-text index: FTS5 on SQLite, and a GIN index on PostgreSQL.
+
+Text is split into words here, so both databases find the same runs, and nothing that a person
+types is ever read as a query language. Whoever deletes runs calls `forget` first.
+"""
+
+import re
+import unicodedata
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping
+from typing import NamedTuple
+from uuid import UUID
+
+from django.db import connection
+from django.db.models import BooleanField, QuerySet
+from django.db.models.expressions import RawSQL
+
+from sotto_app.core.messages import text_of
+from sotto_app.models import Run, SearchEntry, StoredStep
+from sotto_app.runtime import codec
+from sotto_app.services.runs.bulk import insert
+
+LONGEST_WORD = 64
+MOST_BYTES = 400_000  # of one run's distinct words; a tsvector holds 1 MB
+SEARCHED_STEPS = ("answer", "remark", "thinking", "tool_call", "error")
+SEARCHED_ROLES = ("user", "tool")
+
+_ACCENTS = re.compile("[\u0300-\u036f]")
+# These scripts put no spaces between words, so each letter and each pair of letters counts as one.
+_UNSPACED = re.compile("[\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff\uac00-\ud7a3]+")
+_WORD = re.compile(r"(?:[^\W_]|[\u0900-\u0963\u0966-\u0dff])+")  # Indic vowel signs are not \w.
+_ASCII_WORD = re.compile("[a-z0-9]+")
+
+# Walks back from each run's last message, for as long as the condition holds.
+_MESSAGES = """
+    WITH RECURSIVE walk(run_id, parent_id, body, depth) AS (
+        SELECT run.id, message.parent_id, message.body, 1
+        FROM sotto_app_run run JOIN sotto_app_message message ON message.id = run.last_message_id
+        WHERE run.id IN ({runs})
+        UNION ALL
+        SELECT walk.run_id, message.parent_id, message.body, walk.depth + 1
+        FROM walk JOIN sotto_app_message message ON message.id = walk.parent_id WHERE {condition}
+    )
+    SELECT run_id, body FROM walk ORDER BY depth
+"""
+_IS_NEW = "(SELECT 1 FROM sotto_app_run WHERE last_message_id = message.id LIMIT 1) IS NULL"
+_WAS_NEW = "walk.depth < (SELECT messages FROM sotto_app_searchentry WHERE run_id = walk.run_id)"
+
+
+class Document(NamedTuple):
+    words: str
+    messages: int
+
+
+def words_in(text: str) -> list[str]:
+    """Its distinct words, in lower case and without accents."""
+    if text.isascii():
+        found = _ASCII_WORD.findall(text.lower())
+    else:
+        plain = _ACCENTS.sub("", unicodedata.normalize("NFKD", text).casefold())
+        found = _WORD.findall(_UNSPACED.sub(_spaced, unicodedata.normalize("NFC", plain)))
+    return [word[:LONGEST_WORD] for word in dict.fromkeys(found)]
+
+
+def _spaced(match: re.Match[str]) -> str:
+    letters = match[0]
+    return " ".join(["", *letters, *map(str.__add__, letters, letters[1:]), ""])
+
+
+def documents_of(run_ids: Collection[UUID], condition: str = _IS_NEW) -> dict[UUID, Document]:
+    """What is new in each run: its steps, and the messages since its conversation's last run."""
+    messages = defaultdict(list)
+    with connection.cursor() as cursor:
+        statement = _MESSAGES.format(runs=",".join(["%s"] * len(run_ids)), condition=condition)
+        cursor.execute(statement, [_as_stored(id) for id in run_ids])
+        for run_id, body in cursor:
+            message = codec.loads(body)
+            text = text_of(message) if message.get("role") in SEARCHED_ROLES else ""
+            messages[UUID(str(run_id))].append(text)
+    written = defaultdict(list)
+    steps = StoredStep.objects.filter(run__in=run_ids, type__in=SEARCHED_STEPS)
+    for run_id, body in steps.order_by("-run_id", "-position").values_list("run", "body"):
+        written[run_id].append(body.get("text", ""))
+    return {id: Document(_joined(written[id] + messages[id]), len(messages[id])) for id in run_ids}
+
+
+def _joined(texts: Iterable[str]) -> str:
+    words = " ".join(words_in("\n".join(texts)))
+    return words.encode()[:MOST_BYTES].decode(errors="ignore")
+
+
+def _as_stored(run_id: UUID) -> object:
+    return Run._meta.pk.get_db_prep_value(run_id, connection)
+
+
+def add(documents: Mapping[UUID, Document]) -> None:
+    """Call this in a transaction. Entries are numbered in the order given."""
+    if connection.vendor == "postgresql":
+        statement = """
+            INSERT INTO sotto_app_searchentry (run_id, words, messages)
+            SELECT id, strip(to_tsvector('sotto', words)), messages
+            FROM unnest(%s::uuid[], %s::text[], %s::int[]) AS new(id, words, messages)
+        """
+        with connection.cursor() as cursor:
+            cursor.execute(
+                statement, [list(documents), *map(list, zip(*documents.values(), strict=True))]
+            )
+        return
+    insert(SearchEntry, [{"run_id": id, "messages": new.messages} for id, new in documents.items()])
+    _write_to_fts(None, documents)
+
+
+def forget(run_ids: Collection[UUID]) -> None:
+    """Take a batch of runs out of the index, while their steps and messages are still stored."""
+    entries = SearchEntry.objects.filter(run__in=run_ids)
+    # An FTS5 table that keeps no text must be told which words to drop.
+    if connection.vendor == "sqlite" and (indexed := list(entries.values_list("run", flat=True))):
+        _write_to_fts("delete", documents_of(indexed, _WAS_NEW))
+    entries.delete()
+
+
+def _write_to_fts(command: str | None, documents: Mapping[UUID, Document]) -> None:
+    entries = SearchEntry.objects.filter(run__in=documents).order_by("id").values_list("id", "run")
+    statement = "INSERT INTO sotto_app_search (sotto_app_search, rowid, words) VALUES (%s, %s, %s)"
+    with connection.cursor() as cursor:
+        cursor.executemany(statement, [(command, id, documents[run].words) for id, run in entries])
+
+
+def entries_with(words: list[str], first: int, last: int) -> QuerySet[SearchEntry]:
+    """Those of the entries numbered `first` to `last` that have all the words."""
+    if connection.vendor == "postgresql":
+        has_words = RawSQL(
+            "words @@ plainto_tsquery('sotto', %s)", [" ".join(words)], BooleanField()
+        )
+        return SearchEntry.objects.filter(has_words, id__range=(first, last))
+    statement = "SELECT rowid FROM sotto_app_search(%s) WHERE rowid BETWEEN %s AND %s"
+    query = " ".join(f'"{word}"' for word in words)
+    return SearchEntry.objects.filter(id__in=RawSQL(statement, [query, first, last]))
