@@ -36,7 +36,8 @@ class Journal:
     ) -> None:
         """Returns once committed, and raises a SottoError if it could not be."""
         while self._under_way:
-            await asyncio.shield(self._under_way)
+            # Unlike `await`, this yields when the receipt is done, so that `settled` gets to run.
+            await asyncio.wait([self._under_way])
         if self.has_ended or (status == Run.Status.RUNNING and len(steps) == self._saved):
             return
         if error := await asyncio.shield(self._submit(tuple(steps), status, outcome)):
