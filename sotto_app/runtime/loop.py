@@ -94,6 +94,7 @@ class Loop:
             reader = Reader(self.plan, ask, target, request, id_prefix)
             started, began, spoke = time(), monotonic(), False
             first: Json = {}
+            problem: Problem | None = None
             try:
                 async with aclosing(self._read(target, request, reader)) as batches:
                     async for events in batches:
@@ -104,7 +105,9 @@ class Loop:
             except UpstreamError as error:
                 problem = error.problem
             finally:
-                self.steps += reader.steps(timings := _timings(started, began) | first)
+                timings = _timings(started, began) | first
+                if spoke or problem is None:  # Words that nobody got are not part of the run.
+                    self.steps += reader.steps(timings)
             failures.append(attempt := Failure(target, problem))
             # What the client has been sent cannot be taken back, so that call is not made again.
             target = None if spoke else await self.shell.next_target(self._targets(), failures)

@@ -80,8 +80,11 @@ class Payloads:
         for fragment in message.get("tool_calls") or ():
             self.calls.add(fragment, self.whole)
         for name in (*self._profile.opaque_fields, REASONING_ITEMS):
-            if value := message.get(name):
+            value = message.get(name)
+            if value and not isinstance(value, dict):
                 self.opaque[name] = _with_fragments(self.opaque.get(name), value)
+            elif value and "signature" in str(value):  # It was sent apart from its call.
+                self.calls.add({name: value}, whole=False)
         for name in MESSAGE_EXTRAS:
             if value := message.get(name):
                 self.message[name] = _extended(self.message.get(name), value)

@@ -109,6 +109,8 @@ class Reader:
 
     def _take_reasoning(self, source: str, text: str) -> None:
         self._source = self._source or source
+        if self._splitter:
+            self._splitter.has_thought = True  # A block may now repeat this, so it is held.
         # A grammar forbids the closing tag, so some servers file the whole JSON as reasoning.
         constrained = self._request.expects_json or self._request.prompted_tools
         if constrained and not self._thinking:

@@ -23,12 +23,17 @@ class CallAssembler:
         self._opaque_fields = opaque_fields
         self._drafts: list[_Draft] = []
         self._by_index: dict[object, _Draft] = {}
+        self._stray: Json = {}  # a signature that came by itself, which is the first call's
 
     def add(self, fragment: Json, whole: bool) -> None:
         function = fragment.get("function") or {}
         id, name = str(fragment.get("id") or ""), str(function.get("name") or "")
         index = fragment.get("index")
         draft = self._by_index.get(index)
+        opaque = {key: fragment[key] for key in self._opaque_fields if fragment.get(key)}
+        if (draft is None or index is None) and not (id or name or function.get("arguments")):
+            self._stray |= opaque
+            return
         if index is None and self._drafts:
             known = (each for each in self._drafts if id and each.id == id)
             draft = next(known, self._drafts[-1])
@@ -40,22 +45,17 @@ class CallAssembler:
         draft.name = name if name.startswith(draft.name) else draft.name + name
         if arguments := function.get("arguments"):
             draft.arguments.append(arguments if type(arguments) is str else json.dumps(arguments))
-        draft.opaque |= {key: fragment[key] for key in self._opaque_fields if fragment.get(key)}
+        draft.opaque |= opaque
 
     def calls(self, id_prefix: str) -> list[Call]:
         """Each call with an id of its own, and with arguments even if the model gave none."""
         calls: dict[str, Call] = {}
-        stray: Json = {}  # a signature that came in a fragment of its own
-        for number, draft in enumerate(self._drafts):
-            if not draft.name:
-                stray |= draft.opaque
-                continue
+        for number, draft in enumerate(each for each in self._drafts if each.name):
             id = draft.id if draft.id and draft.id not in calls else f"{id_prefix}{number}"
             arguments = "".join(draft.arguments)
             arguments = "{}" if arguments.strip() in ("", "null") else arguments
-            calls[id] = Call(id, draft.name, arguments, opaque=draft.opaque)
-        for first in list(calls.values())[:1]:
-            first.opaque = stray | first.opaque
+            opaque = draft.opaque if calls else self._stray | draft.opaque
+            calls[id] = Call(id, draft.name, arguments, opaque=opaque)
         return list(calls.values())
 
 

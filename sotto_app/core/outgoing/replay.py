@@ -45,7 +45,7 @@ class Replayer:
             if turn.calls:
                 own = turn.data["provider"] == self.profile.provider
                 calls = [_sound(c.as_openai()) | (c.opaque if own else {}) for c in turn.calls]
-                message = {"role": "assistant", "content": turn.text, "tool_calls": calls}
+                message = {"role": "assistant", "content": turn.text or None, "tool_calls": calls}
                 messages.append(self._with_reasoning(message, thinking_of(turns[start:end]), turn))
                 messages += self._results(turn.calls, shortened_before)
                 start = end
@@ -65,8 +65,11 @@ class Replayer:
 
     def _echoed(self, message: Message) -> Message:
         kept = {name: message[name] for name in KEPT_FIELDS if message.get(name) is not None}
-        kept["content"] = message.get("content") or message.get("refusal") or ""
-        if calls := message.get("tool_calls"):
+        calls = message.get("tool_calls")
+        kept["content"] = (
+            message.get("content") or message.get("refusal") or (None if calls else "")
+        )
+        if calls:
             kept["tool_calls"] = [_sound(call) | self._opaque(call) for call in calls]
             kept |= self._opaque(message)
         thinking = message.get("reasoning_content") or message.get("reasoning")

@@ -113,7 +113,7 @@ def _replays(ask: Ask, plan: Plan) -> bool:
 def _reasons_natively(plan: Plan, ask: Ask, profile: Profile, strategy: str) -> bool:
     if ask.purpose == "think":
         return profile.strategy == "visible_native" or plan.thinking.mode == "native"
-    return ask.purpose == "reply" and strategy in NATIVE
+    return ask.purpose == "reply" and strategy in NATIVE and not ask.again
 
 
 def _switches(plan: Plan, profile: Profile, natively: bool, strategy: str, caps: Caps) -> Json:
