@@ -1,0 +1,54 @@
+"""The mechanism, on a real model. It is tiny, so nothing here is about the quality of answers.
+
+TEST_MODEL_REQUESTS sets how many requests each test makes.
+"""
+
+import json
+import os
+
+import pytest
+
+pytestmark = pytest.mark.shared
+
+TOPICS = [
+    "rain",
+    "bread",
+    "the moon",
+    "a bicycle",
+    "sleep",
+    "salt",
+    "bees",
+    "glass",
+    "tides",
+    "tea",
+]
+QUESTIONS = [f"{verb} {topic}." for verb in ("Describe", "Name one fact about") for topic in TOPICS]
+QUESTIONS = QUESTIONS[: int(os.environ.get("TEST_MODEL_REQUESTS", 2))]
+
+
+@pytest.fixture
+def ask(sotto, smol, configure, stream):
+    configure(UPSTREAM_BASE_URL=smol, UPSTREAM_API_KEY="")
+    return lambda question, **fields: sotto.chat(question, model="smol", stream=stream, **fields)
+
+
+def test_staged_gives_reasoning_and_an_answer(ask):
+    for question in QUESTIONS:
+        answer = ask(question, thinking={"mode": "staged", "effort": "minimal"}, max_tokens=40)
+        assert answer.reasoning.strip() and answer.content.strip(), answer
+
+
+def test_a_budget_holds(ask):
+    answer = ask("Plan a week in Rome.", thinking={"budget_tokens": 32}, max_tokens=20)
+    assert 0 < answer.usage["completion_tokens_details"]["reasoning_tokens"] <= 32
+    assert answer.reasoning.strip() and answer.content.strip()
+
+
+def test_json_comes_with_reasoning_beside_it(ask):
+    city = {"type": "string", "maxLength": 20}
+    schema = {"type": "object", "properties": {"city": city}, "required": ["city"]}
+    shape = {"name": "place", "schema": schema | {"additionalProperties": False}}
+    form = {"type": "json_schema", "json_schema": shape}
+    answer = ask("What is France's capital?", response_format=form, reasoning_effort="minimal")
+    assert json.loads(answer.content).keys() == {"city"}
+    assert answer.reasoning.strip()
