@@ -86,6 +86,22 @@ def sotto(new_client):
     return new_client("administrator", is_admin=True)
 
 
+@pytest.fixture
+def new_worker(server):
+    """Starts workers in this process. They find queued runs in the database, without Celery."""
+    from tests.support.workers import WorkerThread
+
+    started = []
+    yield lambda: started.append(WorkerThread()) or started[-1]
+    for each in started:
+        each.stop()
+
+
+@pytest.fixture
+def worker(new_worker):
+    return new_worker()
+
+
 @pytest.fixture(params=[False, True], ids=["whole", "streamed"])
 def stream(request):
     return request.param

@@ -6,6 +6,8 @@ from typing import Any
 from sotto_app.api.openai import handler
 from sotto_app.api.openai.handler import Receive, Scope, Send
 from sotto_app.services import upstreams
+from sotto_app.services.runs.foreground import open_runs
+from sotto_app.services.runs.keeper import keeping
 from sotto_app.services.skills.selection import warm_up
 
 
@@ -30,7 +32,8 @@ async def _lifespan(receive: Receive, send: Send) -> None:
     gc.freeze()
     gc.set_threshold(20_000, 20, 20)
     await send({"type": "lifespan.startup.complete"})
-    await warm_up()
-    await receive()
+    async with keeping(open_runs):
+        await warm_up()
+        await receive()
     await upstreams.close()
     await send({"type": "lifespan.shutdown.complete"})

@@ -104,6 +104,16 @@ class Migration(migrations.Migration):
                         validators=[sotto_app.models.validators.validate_dollars],
                     ),
                 ),
+                (
+                    "webhook_url",
+                    models.CharField(
+                        blank=True,
+                        help_text="Called when a background run of this key ends.",
+                        max_length=2000,
+                        verbose_name="webhook URL",
+                    ),
+                ),
+                ("sealed_webhook_secret", models.TextField(blank=True, editable=False)),
             ],
             options={
                 "verbose_name": "API key",
@@ -215,6 +225,7 @@ class Migration(migrations.Migration):
                 ("background", models.BooleanField(default=False)),
                 ("lease_epoch", models.IntegerField(default=0)),
                 ("lease_expires_at", models.DateTimeField(null=True)),
+                ("crashes", models.SmallIntegerField(default=0)),
                 (
                     "key",
                     models.ForeignKey(
@@ -366,6 +377,17 @@ class Migration(migrations.Migration):
             },
         ),
         migrations.CreateModel(
+            name="Worker",
+            fields=[
+                ("name", models.CharField(max_length=200, primary_key=True, serialize=False)),
+                ("alive_until", models.DateTimeField()),
+                ("runs", models.IntegerField()),
+            ],
+            options={
+                "default_permissions": (),
+            },
+        ),
+        migrations.CreateModel(
             name="KeyUsage",
             fields=[
                 (
@@ -408,6 +430,24 @@ class Migration(migrations.Migration):
                         primary_key=True,
                         related_name="+",
                         serialize=False,
+                        to="sotto_app.run",
+                    ),
+                ),
+            ],
+            options={
+                "default_permissions": (),
+            },
+        ),
+        migrations.CreateModel(
+            name="IdempotencyKey",
+            fields=[
+                ("id", models.CharField(max_length=32, primary_key=True, serialize=False)),
+                ("request_digest", models.CharField(max_length=32)),
+                (
+                    "run",
+                    models.ForeignKey(
+                        on_delete=django.db.models.deletion.CASCADE,
+                        related_name="+",
                         to="sotto_app.run",
                     ),
                 ),
@@ -1042,6 +1082,36 @@ class Migration(migrations.Migration):
             ],
             options={
                 "ordering": ["fallback", "id"],
+            },
+        ),
+        migrations.CreateModel(
+            name="WebhookDelivery",
+            fields=[
+                (
+                    "run",
+                    models.OneToOneField(
+                        on_delete=django.db.models.deletion.CASCADE,
+                        primary_key=True,
+                        related_name="webhook",
+                        serialize=False,
+                        to="sotto_app.run",
+                    ),
+                ),
+                ("created_at", models.DateTimeField()),
+                ("due_at", models.DateTimeField(null=True)),
+                ("attempts", models.IntegerField(default=0)),
+                ("delivered_at", models.DateTimeField(null=True)),
+                ("error", models.CharField(blank=True, max_length=500)),
+            ],
+            options={
+                "default_permissions": (),
+                "indexes": [
+                    models.Index(
+                        condition=models.Q(("due_at__isnull", False)),
+                        fields=["due_at"],
+                        name="webhook_due",
+                    )
+                ],
             },
         ),
         migrations.CreateModel(

@@ -1,5 +1,6 @@
 """What Sotto stores, one module for each subject."""
 
+from sotto_app.models.background import IdempotencyKey, WebhookDelivery, Worker
 from sotto_app.models.evaluations import Case, Evaluation, TestSet, Trial
 from sotto_app.models.keys import ApiKey, KeyUsage
 from sotto_app.models.review import Rating, RunLabel, SearchEntry, Tally, UnindexedRun
@@ -13,6 +14,7 @@ __all__ = [
     "ApiKey",
     "Case",
     "Evaluation",
+    "IdempotencyKey",
     "KeyUsage",
     "McpServer",
     "Memory",
@@ -38,4 +40,6 @@ __all__ = [
     "Trial",
     "UnindexedRun",
     "Upstream",
+    "WebhookDelivery",
+    "Worker",
 ]

@@ -52,6 +52,13 @@ class ApiKey(models.Model):
         validators=[validate_dollars],
         help_text="US dollars in a calendar month (UTC). Only models with prices count.",
     )
+    webhook_url = models.CharField(
+        "webhook URL",
+        max_length=2000,
+        blank=True,
+        help_text="Called when a background run of this key ends.",
+    )
+    sealed_webhook_secret = models.TextField(blank=True, editable=False)
 
     class Meta:
         verbose_name = "API key"

@@ -85,6 +85,7 @@ class Run(models.Model):
     background = models.BooleanField(default=False)
     lease_epoch = models.IntegerField(default=0)
     lease_expires_at = models.DateTimeField(null=True)
+    crashes = models.SmallIntegerField(default=0)  # leases that ran out since it last got anywhere
 
     class Meta:
         ordering = ["-id"]

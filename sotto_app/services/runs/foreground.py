@@ -39,12 +39,13 @@ async def check_capacity() -> None:
         raise RequestError(message, 503, code="overloaded", retry_after="1")
 
 
-async def run_events(run: PlannedRun, caller: Caller) -> Events:
+async def run_events(run: PlannedRun, caller: Caller, reserved: bool = False) -> Events:
     """The run's events. The last batch comes once its trace is committed, and ends with `Done`.
 
     Closing this, or cancelling its task, cancels the model call and stores the run as cancelled.
+    A `reserved` run has been stored already, with its idempotency key.
     """
-    journal = open_runs[run.id] = Journal(run)
+    journal = open_runs[run.id] = Journal(run, 0 if reserved else None)
     steps: list[Step] = []
     delay = 0 if run.plan.streamed else ANNOUNCE_SECONDS
     announcement = asyncio.get_running_loop().call_later(delay, journal.announce)
@@ -72,8 +73,8 @@ async def run_events(run: PlannedRun, caller: Caller) -> Events:
         del open_runs[run.id]
 
 
-async def run_to_end(run: PlannedRun, caller: Caller) -> Outcome:
-    *_, (*_, done) = [events async for events in run_events(run, caller) if events]
+async def run_to_end(run: PlannedRun, caller: Caller, reserved: bool = False) -> Outcome:
+    *_, (*_, done) = [events async for events in run_events(run, caller, reserved) if events]
     assert isinstance(done, Done)
     return done.outcome
 

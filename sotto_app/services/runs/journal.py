@@ -2,12 +2,13 @@
 
 import asyncio
 from collections.abc import Sequence
+from typing import Any
 
 from sotto_app.core.outcome import Outcome
 from sotto_app.core.steps import Step
 from sotto_app.models import Run
 from sotto_app.services.runs.planned import PlannedRun
-from sotto_app.services.runs.store import Change
+from sotto_app.services.runs.store import Change, advances
 from sotto_app.services.runs.writer import Receipt, writer
 
 
@@ -18,9 +19,23 @@ class Journal:
         self, run: PlannedRun, saved: int | None = None, epoch: int = 0, background: bool = False
     ) -> None:
         self.run, self.epoch, self.background = run, epoch, background
-        self.has_ended = False
+        self.has_ended = self.has_lost_lease = False
+        self.waiter: asyncio.Task[Any] | None = None  # to be cancelled if the lease is lost
         self._saved = saved
         self._under_way: Receipt | None = None
+
+    @property
+    def holds_lease(self) -> bool:
+        return self._saved is not None and not self.has_ended and not self.has_lost_lease
+
+    def lose_lease(self) -> None:
+        if self.holds_lease:
+            self.has_lost_lease = True
+            if self.waiter:
+                self.waiter.cancel()
+
+    def would_advance(self, steps: Sequence[Step]) -> bool:
+        return advances(steps[self._saved :])
 
     def announce(self) -> None:
         """Have the run stored as running, without waiting for that."""

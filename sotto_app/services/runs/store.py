@@ -24,7 +24,7 @@ from sotto_app.models import (
 )
 from sotto_app.models.fields import storable
 from sotto_app.runtime import codec
-from sotto_app.services import key_usage
+from sotto_app.services import key_usage, webhooks
 from sotto_app.services.runs import plans
 from sotto_app.services.runs.bulk import insert
 from sotto_app.services.runs.planned import PlannedRun
@@ -51,6 +51,11 @@ class Change:
         return self.status not in Run.UNFINISHED
 
 
+def advances(steps: Sequence[Step]) -> bool:
+    """Whether a run has got anywhere with these steps."""
+    return any(step.type in ("model_call", "tool_result") for step in steps)
+
+
 def write(changes: Sequence[Change]) -> list[bool]:
     """Call this in a transaction. A change whose lease was lost is False, and not written."""
     now = timezone.now()
@@ -60,6 +65,7 @@ def write(changes: Sequence[Change]) -> list[bool]:
     insert(StoredStep, [row for change in written for row in _step_rows(change)])
     ended = [change for change in written if change.ends_run]
     insert(Reply, [row for change in ended for row in _reply_rows(change)])
+    webhooks.schedule([(change.run.id, change.run.key_id) for change in ended if change.background])
     # Last, since a key's row stays locked until the commit.
     key_usage.record((use for change in written if (use := _use(change))), now)
     return accepted
@@ -149,6 +155,8 @@ def _state(change: Change, now: datetime) -> Json:
     }
     if change.status == Run.Status.RUNNING:
         state["lease_expires_at"] = now + timedelta(seconds=settings.SOTTO_LEASE_SECONDS)
+    if change.background and advances(change.steps[change.saved :]):
+        state["crashes"] = 0
     if change.ends_run:
         state["duration_ms"] = round((now - change.run.created_at).total_seconds() * 1000)
     if change.outcome and change.outcome.problem:

@@ -1,0 +1,122 @@
+"""Who owns a run. A lease is taken by a conditional `UPDATE`, and each change of owner raises the
+run's epoch, so that nothing an earlier owner writes is accepted."""
+
+from collections.abc import Collection, Iterable, Sequence
+from datetime import datetime, timedelta
+from uuid import UUID
+
+from django.conf import settings
+from django.db import transaction
+from django.db.models import F, Max
+from django.utils import timezone
+
+from sotto_app.core.errors import Problem
+from sotto_app.core.steps import Step, failure
+from sotto_app.models import Run, StoredStep
+from sotto_app.services import webhooks
+from sotto_app.services.runs.bulk import insert
+from sotto_app.services.runs.queue import wake_worker
+from sotto_app.services.runs.store import step_row
+
+MOST_CRASHES = 10  # in a row, with no model call or tool result between them
+BATCH = 500
+
+PROCESS_DIED = Problem(
+    "The process that served this request stopped before its reply was complete.",
+    500,
+    code="process_died",
+)
+KEEPS_CRASHING = Problem(
+    f"This run's worker died {MOST_CRASHES} times at the same step, so it is not tried again.",
+    500,
+    code="worker_crashes",
+)
+
+
+def _expiry() -> datetime:
+    return timezone.now() + timedelta(seconds=settings.SOTTO_LEASE_SECONDS)
+
+
+@transaction.atomic
+def claim(run_ids: Collection[UUID]) -> list[Run]:
+    """Those of the runs that were still queued, and are now this process's."""
+    free = Run.objects.filter(id__in=run_ids, status=Run.Status.QUEUED)
+    won = list(free.select_for_update(skip_locked=True).values_list("id", flat=True))
+    free.filter(id__in=won).update(
+        status=Run.Status.RUNNING, lease_epoch=F("lease_epoch") + 1, lease_expires_at=_expiry()
+    )
+    return list(Run.objects.filter(id__in=won).order_by("id"))
+
+
+def renew(epochs: dict[UUID, int]) -> set[UUID]:
+    """Extends these leases, and returns the runs that have since been taken away or deleted."""
+    ids, lost = list(epochs), set(epochs)
+    for start in range(0, len(ids), BATCH):
+        runs = Run.objects.filter(id__in=ids[start : start + BATCH]).order_by()
+        owned = {id for id, epoch in runs.values_list("id", "lease_epoch") if epochs[id] == epoch}
+        lost -= owned
+        # A locked row is being written, which renews it. Waiting for it could deadlock.
+        running = Run.objects.filter(id__in=owned, status=Run.Status.RUNNING).order_by()
+        with transaction.atomic():
+            unlocked = list(
+                running.select_for_update(skip_locked=True).values_list("id", flat=True)
+            )
+            Run.objects.filter(id__in=unlocked).update(lease_expires_at=_expiry())
+    return lost
+
+
+@transaction.atomic
+def hand_back(run_id: UUID, epoch: int) -> None:
+    if run := locked(run_id, status=Run.Status.RUNNING, lease_epoch=epoch):
+        requeue(run)
+
+
+@transaction.atomic
+def give_up(run_id: UUID, epoch: int, problem: Problem) -> None:
+    if run := locked(run_id, status=Run.Status.RUNNING, lease_epoch=epoch):
+        end(run, Run.Status.FAILED, failure(problem))
+
+
+@transaction.atomic
+def sweep() -> None:
+    """Deal with the runs whose owners have gone silent. Any number of processes may do this."""
+    lapsed = Run.objects.filter(status=Run.Status.RUNNING, lease_expires_at__lt=timezone.now())
+    for run in lapsed.select_for_update(skip_locked=True).defer("plan", "details")[:BATCH]:
+        run.crashes += 1
+        if not run.background:  # Its client is gone.
+            end(run, Run.Status.FAILED, failure(PROCESS_DIED))
+        elif run.crashes >= MOST_CRASHES:
+            end(run, Run.Status.FAILED, failure(KEEPS_CRASHING))
+        else:
+            requeue(run)
+
+
+def locked(run_id: UUID, **conditions: object) -> Run | None:
+    """The functions below need a run from here, in the same transaction."""
+    return Run.objects.select_for_update().filter(id=run_id, **conditions).first()
+
+
+def requeue(run: Run) -> None:
+    _revoke(run, Run.Status.QUEUED)
+    wake_worker(run.id)
+
+
+def end(run: Run, status: str, last: Step) -> None:
+    """End a run from outside, whoever holds it."""
+    append(run, [last])
+    run.duration_ms = round((timezone.now() - run.created_at).total_seconds() * 1000)
+    run.error = last.text[:500] if last.type == "error" else ""
+    _revoke(run, status, ["duration_ms", "error"])
+    if run.background:
+        webhooks.schedule([(run.id, run.key_id)])
+
+
+def append(run: Run, steps: Sequence[Step]) -> None:
+    last = run.steps.aggregate(last=Max("position"))["last"]
+    numbered = enumerate(steps, 0 if last is None else last + 1)
+    insert(StoredStep, [step_row(run.id, position, step) for position, step in numbered])
+
+
+def _revoke(run: Run, status: str, changed: Iterable[str] = ()) -> None:
+    run.status, run.lease_epoch, run.lease_expires_at = status, run.lease_epoch + 1, None
+    run.save(update_fields=["status", "lease_epoch", "lease_expires_at", "crashes", *changed])

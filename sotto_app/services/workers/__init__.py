@@ -1,0 +1,1 @@
+"""Workers: the processes that carry background runs."""
