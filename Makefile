@@ -1,21 +1,30 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run install test check lock
+.PHONY: run install install-dev test test-postgres check bench lock
 
 run: install
 	$(BIN)/sotto serve $(ARGS)
 
 install: .venv/installed
 
+install-dev: .venv/installed-dev
+
 test: .venv/installed-dev
 	$(BIN)/python -m pytest -n auto $(ARGS)
+
+test-postgres: .venv/installed-dev
+	$(BIN)/python -m tests.on_postgres -n auto $(ARGS)
 
 check: .venv/installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+bench: .venv/installed-dev
+	$(BIN)/pip install --quiet --constraint requirements.txt --editable ".[bench]"
+	$(BIN)/python -m benchmarks.speed.compare $(ARGS)
 
 # Writes requirements.txt again, after a change to the dependencies in pyproject.toml.
 lock: .venv/installed-dev

@@ -12,10 +12,12 @@ from tests.support.environment import clean_environment
 
 _scratch = tempfile.mkdtemp(prefix="sotto-tests-")
 atexit.register(shutil.rmtree, _scratch, ignore_errors=True)
+# Each of pytest-xdist's processes gets a Redis database of its own.
+_redis, _worker = os.environ.get("TEST_REDIS_URL", ""), os.environ.get("PYTEST_XDIST_WORKER", "gw0")
 _environment = clean_environment(
     SOTTO_DATA_DIR=_scratch,
     DATABASE_URL=os.environ.get("TEST_DATABASE_URL", ""),
-    REDIS_URL=os.environ.get("TEST_REDIS_URL", ""),
+    REDIS_URL=_redis and f"{_redis.rpartition('/')[0]}/{int(_worker[2:]) % 16}",
 )
 os.environ.clear()
 os.environ.update(_environment)
