@@ -3,8 +3,9 @@
 import json
 from collections.abc import Sequence
 from hashlib import sha256
+from itertools import takewhile
 
-from sotto_app.core.messages import Message, canonical_arguments, text_of
+from sotto_app.core.messages import INSTRUCTION_ROLES, Message, canonical_arguments, text_of
 
 
 class Fingerprint:
@@ -12,12 +13,17 @@ class Fingerprint:
 
     They turn a string into parts, drop fields or the text beside tool calls, trim whitespace and
     write arguments out again. `scope` keeps one key's or end user's histories from another's.
+
+    `opening` is the digest of the leading instructions. A request that continues a run by its id
+    passes that run's, so its history is recognised although its instructions have changed.
     """
 
-    def __init__(self, scope: str, messages: Sequence[Message]) -> None:
-        self._hash = sha256(_bytes(scope))
+    def __init__(self, scope: str, messages: Sequence[Message], opening: str | None = None) -> None:
+        leading = list(takewhile(lambda message: message["role"] in INSTRUCTION_ROLES, messages))
+        self.opening = opening or sha256(b"".join(map(_essence, leading))).hexdigest()[:32]
+        self._hash = sha256(_bytes(self.opening + scope))
         self.replies: dict[str, int] = {}  # each assistant message's digest, and its index
-        for index, message in enumerate(messages):
+        for index, message in enumerate(messages[len(leading) :], len(leading)):
             self._hash.update(_essence(message))
             if message["role"] == "assistant":
                 self.replies[self._hash.hexdigest()[:32]] = index

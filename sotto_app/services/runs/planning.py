@@ -30,7 +30,8 @@ async def plan_run(
     skills = skills or await select_skills(request.messages, request.skills, model, caller)
     server_tools = await _server_tools(request, model, skills, caller)
     _check_choices(request, thinking, bool(server_tools))
-    fingerprint = Fingerprint(scope_of(caller.key_id, request.end_user), request.messages)
+    scope = scope_of(caller.key_id, request.end_user)
+    fingerprint = Fingerprint(scope, request.messages, request.details.get("opening"))
     earlier = Earlier()
     if fingerprint.replies:
         earlier = await database.in_thread(find_earlier, fingerprint, run_id)

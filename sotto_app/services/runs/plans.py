@@ -4,6 +4,7 @@ Messages go in a chain, and what many runs share goes in a `Setup`, so that only
 is a run's own is stored with it.
 """
 
+from dataclasses import replace
 from hashlib import sha256
 from uuid import UUID
 
@@ -87,19 +88,17 @@ def steps_of(run: Run) -> list[Step]:
     return [row.as_step() for row in run.steps.all()]
 
 
-def load_run(run: Run) -> PlannedRun:
-    """The run as it was planned, so that it can be resumed, forked or shown."""
-    messages = messages_of(run)
-    fingerprint = Fingerprint(scope_of(run.key_id, run.end_user), messages)
+def bare_plan(run: Run) -> Plan:
+    """The plan without its history, which is enough to `decide` and costs no query for it."""
     shared, own = run.setup.body if run.setup else {}, run.plan
     parameters = dict(own["parameters"])
     if "response_format" in parameters:
         parameters["response_format"] = shared["response_format"]
     texts = zip(own["skills"], shared["skill_texts"], strict=True)
-    plan = Plan(
+    return Plan(
         run.model,
         tuple(map(_target, shared["targets"])),
-        messages,
+        (),
         ThinkingConfig(**own["thinking"]),
         run.strategy,
         parameters,
@@ -113,9 +112,19 @@ def load_run(run: Run) -> PlannedRun:
         tuple(ToolSpec(**tool) for tool in shared["server_tools"]),
         Limits(**shared["limits"]),
         Prompts(**shared["prompts"]),
-        _earlier(run, messages).turns,
-        tuple(RecordedResult(**result) for result in own["recorded"]),
+        recorded=tuple(RecordedResult(**result) for result in own["recorded"]),
     )
+
+
+def fingerprint_of(run: Run, messages: list[Message]) -> Fingerprint:
+    return Fingerprint(scope_of(run.key_id, run.end_user), messages, run.details.get("opening"))
+
+
+def load_run(run: Run) -> PlannedRun:
+    """The run as it was planned, so that it can be resumed, forked or shown."""
+    messages = messages_of(run)
+    fingerprint = fingerprint_of(run, messages)
+    plan = replace(bare_plan(run), messages=messages, earlier=_earlier(run, messages).turns)
     return PlannedRun(
         run.id,
         run.created_at,
@@ -134,12 +143,13 @@ def load_run(run: Run) -> PlannedRun:
 def history_source(run: Run) -> Json:
     """Whose earlier runs stand behind this one's history. A fork reads it as its parent did."""
     own = {"key": run.key_id, "end_user": run.end_user, "before": str(run.id)}
-    return dict(run.details.get("history", own))
+    return dict(run.details.get("history", own | {"opening": run.details.get("opening")}))
 
 
 def _earlier(run: Run, messages: list[Message]) -> Earlier:
     source = history_source(run)
-    fingerprint = Fingerprint(scope_of(source["key"], source["end_user"]), messages)
+    scope = scope_of(source["key"], source["end_user"])
+    fingerprint = Fingerprint(scope, messages, source.get("opening"))
     return find_earlier(fingerprint, UUID(source["before"]))
 
 
