@@ -62,9 +62,12 @@ class UpstreamClient:
     async def close(self) -> None:
         await self._sdk.close()
 
-    async def send(self, endpoint: Endpoint, target: Target, path: str, body: Json) -> Payloads:
+    async def send(
+        self, endpoint: Endpoint, target: Target, path: str, body: Json | None
+    ) -> Payloads:
+        """A POST, or a GET where there is no body."""
         try:
-            response = await self._post(endpoint, target, path, body)
+            response = await self._request(endpoint, target, path, body)
             try:
                 streamed = "event-stream" in response.headers.get("content-type", "")
                 read = _events if streamed else _whole
@@ -78,19 +81,19 @@ class UpstreamClient:
         except _NETWORK_ERRORS as error:
             raise _unreachable(endpoint, error) from None
 
-    async def _post(
-        self, endpoint: Endpoint, target: Target, path: str, body: Json
+    async def _request(
+        self, endpoint: Endpoint, target: Target, path: str, body: Json | None
     ) -> httpx2.Response:
         headers = {"Authorization": f"Bearer {endpoint.api_key}"} if endpoint.api_key else {}
         if target.profile.auth == "azure":
             headers["api-key"] = endpoint.api_key
         timeout = httpx2.Timeout(endpoint.timeout, connect=min(CONNECT_SECONDS, endpoint.timeout))
+        url = _url(endpoint.base_url, target, path)
+        options: openai.RequestOptions = {"headers": headers, "timeout": timeout}
+        if body is None:
+            return await self._sdk.get(url, cast_to=httpx2.Response, options=options, stream=True)
         return await self._sdk.post(
-            _url(endpoint.base_url, target, path),
-            cast_to=httpx2.Response,
-            content=codec.dumps(body),
-            options={"headers": headers, "timeout": timeout},
-            stream=True,
+            url, cast_to=httpx2.Response, content=codec.dumps(body), options=options, stream=True
         )
 
 
@@ -103,7 +106,7 @@ def _url(base_url: str, target: Target, path: str) -> str:
         deployment = deployment or quote(target.model, safe="")
         if "api-version" not in dict(parse_qsl(query)):
             root = f"{resource}/openai/v1"
-        elif path == "/responses":
+        elif path in ("/responses", "/models"):
             root = f"{resource}/openai"
         else:
             root = f"{resource}/openai/deployments/{deployment}"

@@ -14,11 +14,16 @@ MOST_SKILLS = 100
 MOST_METADATA = 64
 
 
-def read_shared_fields(body: Json, effort: str | None) -> Json:
-    """Arguments for `RunRequest`. `effort` is what the protocol's own field for it says."""
-    model = fields.required(body, "model", str)
+def read_model(body: Json) -> str:
+    model: str = fields.required(body, "model", str)
     if not 0 < len(model) <= 200:
         raise fields.invalid("model", "must have from 1 to 200 characters")
+    return model
+
+
+def read_shared_fields(body: Json, effort: str | None) -> Json:
+    """Arguments for `RunRequest`. `effort` is what the protocol's own field for it says."""
+    model = read_model(body)
     thinking = read_thinking(
         fields.optional(body, "thinking", dict) or {}, settings.SOTTO_MAX_TOOL_ROUNDS
     )
