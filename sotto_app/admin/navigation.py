@@ -15,7 +15,9 @@ class Page(NamedTuple):
 
 REVIEW: list[Page] = []
 
-SKILLS_AND_TOOLS: list[Page] = []
+SKILLS_AND_TOOLS: list[Page] = [
+    Page("Skills", "auto_stories", "sotto_app_skill_changelist", "sotto_app.view_skill"),
+]
 
 GATEWAY: list[Page] = []
 

@@ -88,6 +88,10 @@ class SkillVersion(models.Model):
         return f"{self.name}@{self.number}"
 
     @property
+    def saved_by(self) -> str:
+        return self.author or self.get_source_display()
+
+    @property
     def content(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in self.CONTENT}
 

@@ -65,9 +65,14 @@ def render_skill(skill: Skill) -> str:
     metadata = keys.get("metadata") or {}
     if own:
         keys |= {"metadata": metadata | own} if isinstance(metadata, dict) else own
+    return f"---\n{render_keys(keys)}---\n\n{skill.body.strip()}\n"
+
+
+def render_keys(keys: Json) -> str:
+    if not keys:
+        return ""
     # An endless width keeps a value on one line, for readers that go line by line.
-    header = yaml.dump(keys, Dumper=_Dumper, allow_unicode=True, sort_keys=False, width=2**31)
-    return f"---\n{header}---\n\n{skill.body.strip()}\n"
+    return yaml.dump(keys, Dumper=_Dumper, allow_unicode=True, sort_keys=False, width=2**31)
 
 
 def _decode(data: bytes) -> str:

@@ -1,0 +1,131 @@
+"""The list of skills, and the routes to the workshop's other pages."""
+
+from typing import Any
+
+from django.contrib import admin
+from django.db.models import F, Q, QuerySet
+from django.http import HttpRequest, HttpResponse
+from django.urls import URLPattern, path
+from django.utils.html import format_html, format_html_join
+from django.utils.text import Truncator
+from django.utils.timesince import timesince
+from unfold.admin import ModelAdmin
+
+from sotto_app.admin.skills import editor, history, transfer, trying
+from sotto_app.admin.skills.pages import permissions, require
+from sotto_app.models import Skill, SkillVersion
+from sotto_app.services.skills.reading import as_skill
+from sotto_app.services.skills.shelf import lacks_memory
+from sotto_app.services.skills.trials import matcher_status
+
+
+class StateFilter(admin.SimpleListFilter):
+    title = parameter_name = "state"
+    states = {
+        "on": ("On", Q(current__enabled=True, current__draft=False)),
+        "off": ("Off", Q(current__enabled=False)),
+        "always": ("Always on", Q(current__always_on=True)),
+        "draft": ("Has a draft", Q(latest__draft=True)),
+    }
+
+    def lookups(self, request: HttpRequest, model_admin: Any) -> list[tuple[str, str]]:
+        return [(value, label) for value, (label, _) in self.states.items()]
+
+    def queryset(self, request: HttpRequest, queryset: QuerySet[Skill]) -> QuerySet[Skill]:
+        state = self.states.get(self.value() or "")
+        return queryset.filter(state[1]) if state else queryset
+
+
+@admin.register(Skill)
+class SkillAdmin(ModelAdmin):
+    list_display = ("name", "summary", "state", "version", "saved")
+    list_filter = (StateFilter,)
+    list_per_page = 50
+    search_fields = ("name", "current__description", "current__keywords")
+    actions = ("export",)
+    change_list_template = "sotto/skills/list.html"
+    list_before_template = "sotto/skills/list_head.html"
+
+    def get_queryset(self, request: HttpRequest) -> QuerySet[Skill]:
+        skills = super().get_queryset(request).exclude(current=None).select_related("current")
+        return skills.annotate(has_draft=F("latest__draft"))
+
+    @admin.display(description="Description")
+    def summary(self, skill: Skill) -> str:
+        return Truncator(skill.in_force.description).chars(110)
+
+    @admin.display(description="State")
+    def state(self, skill: Any) -> str:
+        version = skill.in_force
+        badges = [_state(version)]
+        if version.only_models or version.only_keys:
+            badges.append(("Limited", "info"))
+        if skill.has_draft and not version.draft:
+            badges.append(("Draft waiting", "warn"))
+        return format_html_join(" ", '<span class="sotto-badge sotto-{1}">{0}</span>', badges)
+
+    @admin.display(description="Version", ordering="current__number")
+    def version(self, skill: Skill) -> int:
+        return skill.in_force.number
+
+    @admin.display(description="Saved", ordering="current__created_at")
+    def saved(self, skill: Skill) -> str:
+        version = skill.in_force
+        when, who = timesince(version.created_at, depth=1), version.saved_by
+        return format_html('{}&nbsp;ago<br><span class="sotto-muted">{}</span>', when, who)
+
+    @admin.action(description="Export selected skills", permissions=["view"])
+    def export(self, request: HttpRequest, queryset: QuerySet[Skill]) -> HttpResponse:
+        return transfer.archive(skill.in_force for skill in queryset)
+
+    def changelist_view(self, request: HttpRequest, extra_context: Any = None) -> HttpResponse:
+        context = {"title": "Skills", "may": permissions(request), "status": matcher_status}
+        return super().changelist_view(request, context)
+
+    def changeform_view(
+        self, request: HttpRequest, object_id: str | None = None, *args: Any, **kwargs: Any
+    ) -> HttpResponse:
+        """A skill's text is in its versions, so the stock form and its saving do not apply."""
+        is_saving = request.method == "POST"
+        require(request, "add" if object_id is None else "change" if is_saving else "view")
+        skill = self.get_object(request, object_id) if object_id else None
+        if object_id and skill is None:
+            return editor.save_deleted(request) if is_saving else self._gone(request, object_id)
+        return editor.save(request, skill) if is_saving else editor.show(request, skill)
+
+    def history_view(self, request: HttpRequest, object_id: str, *args: Any) -> HttpResponse:
+        require(request, "view")
+        skill = self.get_object(request, object_id)
+        return history.versions(request, skill) if skill else self._gone(request, object_id)
+
+    def _gone(self, request: HttpRequest, object_id: str) -> HttpResponse:
+        return self._get_obj_does_not_exist_redirect(request, self.opts, object_id)
+
+    def get_urls(self) -> list[URLPattern]:
+        routes = [
+            ("try/", trying.trial, "try"),
+            ("<int:pk>/try/", trying.trial, "try"),
+            ("preview/", editor.preview, "preview"),
+            ("import/", transfer.upload, "import"),
+            ("export/", transfer.export, "export"),
+            ("<int:pk>/export/", transfer.export, "export"),
+            ("deleted/", history.deleted, "deleted"),
+            ("versions/<int:pk>/", history.version, "version"),
+            ("versions/<int:pk>/restore/", history.restore, "restore"),
+            ("versions/<int:pk>/file/", history.attached_file, "file"),
+        ]
+        guard = self.admin_site.admin_view
+        own = [path(at, guard(view), name=f"sotto_app_skill_{name}") for at, view, name in routes]
+        return [*own, *super().get_urls()]
+
+
+def _state(version: SkillVersion) -> tuple[str, str]:
+    if version.draft:
+        return "Draft", "warn"
+    if not version.enabled:
+        return "Off", "muted"
+    if lacks_memory(as_skill(version)):
+        return "Needs memory tools", "muted"
+    if version.by_name_only:
+        return "By name only", "info"
+    return "Always on" if version.always_on else "On", "good"
