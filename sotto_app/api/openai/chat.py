@@ -1,6 +1,7 @@
 """`POST /v1/chat/completions`: a run's events, as one completion or as chunks."""
 
 from contextlib import aclosing
+from functools import partial
 
 from rest_framework.request import Request
 
@@ -8,38 +9,32 @@ from sotto_app.api.authentication import caller_of
 from sotto_app.api.openai.chat_request import read_chat_request
 from sotto_app.api.openai.replies import (
     Frames,
-    JsonReply,
     Reply,
     StreamFailure,
     StreamReply,
     failure_reply,
     frame,
+    run_headers,
+    whole_reply,
 )
-from sotto_app.api.openai.view import ProtocolView, json_body
+from sotto_app.api.openai.view import ProtocolView, json_body, once_of
 from sotto_app.core.events import AnswerDelta, Done, Event, ThinkingDelta, ToolCall
 from sotto_app.core.messages import Json
 from sotto_app.core.outcome import Choice, Outcome
 from sotto_app.runtime.loop import Events
-from sotto_app.services.runs import foreground
+from sotto_app.services.runs import starting
 from sotto_app.services.runs.planned import PlannedRun
-from sotto_app.services.runs.planning import plan_run
 
 
 class ChatCompletions(ProtocolView):
     async def post(self, request: Request) -> Reply:
         body, caller = await json_body(request), caller_of(request)
         asked = read_chat_request(body)
-        await foreground.check_capacity()
-        run = await plan_run(asked, caller)
-        headers = {"X-Sotto-Run-Id": str(run.id)}
+        run, events = await starting.start(asked, caller, once_of(request, body))
         if asked.streamed:
             with_usage = bool((body.get("stream_options") or {}).get("include_usage"))
-            chunks = _Chunks(run, with_usage)
-            return StreamReply(chunks.frames(foreground.run_events(run, caller)), headers)
-        outcome = await foreground.run_to_end(run, caller)
-        reply = failure_reply(outcome) if outcome.problem else JsonReply(_completion(run, outcome))
-        reply.headers |= headers | {"X-Sotto-Run-Status": outcome.status}
-        return reply
+            return StreamReply(_Chunks(run, with_usage).frames(events), run_headers(run.id))
+        return await whole_reply(run.id, events, partial(_completion, run))
 
 
 def _head(run: PlannedRun, kind: str) -> Json:

@@ -1,12 +1,16 @@
 """The kinds of reply that a `/v1` view can give."""
 
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable
 from dataclasses import dataclass, field
 from typing import TypeAlias
+from uuid import UUID
 
 from sotto_app.core.errors import Problem
+from sotto_app.core.messages import Json
 from sotto_app.core.outcome import Outcome
 from sotto_app.runtime import codec
+from sotto_app.runtime.loop import Events
+from sotto_app.services.runs.foreground import outcome_of
 
 
 @dataclass(slots=True)
@@ -48,6 +52,19 @@ def failure_reply(outcome: Outcome) -> JsonReply:
     reply = error_reply(outcome.problem)
     if outcome.ran_tools:
         reply.headers["x-should-retry"] = "false"  # OpenAI's SDKs obey this.
+    return reply
+
+
+def run_headers(run_id: UUID, status: str = "") -> dict[str, str]:
+    return {"X-Sotto-Run-Id": str(run_id)} | ({"X-Sotto-Run-Status": status} if status else {})
+
+
+async def whole_reply(
+    run_id: UUID, events: Events, present: Callable[[Outcome], Json]
+) -> JsonReply:
+    outcome = await outcome_of(events)
+    reply = failure_reply(outcome) if outcome.problem else JsonReply(present(outcome))
+    reply.headers |= run_headers(run_id, outcome.status)
     return reply
 
 

@@ -5,13 +5,14 @@ from typing import Any
 from rest_framework.request import Request
 from rest_framework.views import APIView
 
-from sotto_app.api.authentication import HasKey, LoadedKeyAuthentication
+from sotto_app.api.authentication import HasKey, LoadedKeyAuthentication, caller_of
 from sotto_app.api.bodies import parse_body
 from sotto_app.api.openai.handler import LeanRequest
 from sotto_app.api.openai.replies import Reply
 from sotto_app.core.errors import RequestError
 from sotto_app.core.messages import Json
 from sotto_app.services.keys import keyring
+from sotto_app.services.runs.idempotency import Once
 
 
 class ProtocolView(APIView):
@@ -37,3 +38,11 @@ async def json_body(request: Request) -> Json:
     if not isinstance(body, dict):
         raise RequestError("The request body must be a JSON object.")
     return body
+
+
+def once_of(request: Request, body: Json) -> Once | None:
+    """The route is part of what was asked, so a key never leads to another protocol's run."""
+    http = request._request
+    if header := http.META.get("HTTP_IDEMPOTENCY_KEY"):
+        return Once.of(header, caller_of(request), body | {"": http.path.removesuffix("/")})
+    return None

@@ -73,8 +73,12 @@ async def run_events(run: PlannedRun, caller: Caller, reserved: bool = False) ->
         del open_runs[run.id]
 
 
-async def run_to_end(run: PlannedRun, caller: Caller, reserved: bool = False) -> Outcome:
-    *_, (*_, done) = [events async for events in run_events(run, caller, reserved) if events]
+async def run_to_end(run: PlannedRun, caller: Caller) -> Outcome:
+    return await outcome_of(run_events(run, caller))
+
+
+async def outcome_of(batches: Events) -> Outcome:
+    *_, (*_, done) = [events async for events in batches if events]
     assert isinstance(done, Done)
     return done.outcome
 

@@ -1,0 +1,1 @@
+"""The Responses API: a second encoding of the same runs."""
