@@ -4,10 +4,26 @@ A message holds a run's id and nothing else, and the database says whether that 
 So messages are neither retried nor kept safe: workers also look for queued runs by themselves.
 """
 
+from queue import Empty
+from typing import Any
+
 from celery import Celery
 from django.conf import settings
+from kombu.transport import filesystem
 
 CONNECT_SECONDS = 2
+
+
+class FilesystemTransport(filesystem.Transport):
+    """kombu may pick up a file before it is written, and the error would end the consumer."""
+
+    class Channel(filesystem.Channel):
+        def _get(self, queue: str) -> Any:
+            try:
+                return super()._get(queue)
+            except ValueError:
+                raise Empty from None
+
 
 app = Celery("sotto", include=["sotto_app.tasks"], fixups=[])
 app.conf.update(
@@ -33,6 +49,7 @@ else:
     _folder = settings.SOTTO_DATA_DIR / "queue"
     (_folder / "messages").mkdir(parents=True, exist_ok=True)
     app.conf.broker_url = "filesystem://localhost"
+    app.conf.broker_transport = f"{__name__}:FilesystemTransport"
     app.conf.broker_transport_options = {
         "data_folder_in": str(_folder / "messages"),
         "data_folder_out": str(_folder / "messages"),

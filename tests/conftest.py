@@ -33,10 +33,11 @@ def upstream(new_upstream):
 
 
 @pytest.fixture(scope="session")
-def server_thread(django_db_setup):
-    thread = ServerThread()
-    yield thread
-    thread.stop()
+def server_thread(django_db_setup, django_db_blocker):
+    with django_db_blocker.unblock():  # Its sweeper also runs between tests.
+        thread = ServerThread()
+        yield thread
+        thread.stop()
 
 
 @pytest.fixture

@@ -2,6 +2,7 @@ from django.urls import path
 from drf_spectacular.views import SpectacularAPIView
 from rest_framework.routers import SimpleRouter
 
+from sotto_app.api.manage.run_control import ApproveView, CancelView, RejectView
 from sotto_app.api.manage.runs import RunViewSet
 from sotto_app.api.manage.skills import SkillExportView, SkillViewSet
 from sotto_app.api.manage.tools import ToolViewSet
@@ -14,5 +15,8 @@ router.register("runs", RunViewSet)
 urlpatterns = [
     path("schema/", SpectacularAPIView.as_view(), name="schema"),
     path("skills/export.zip", SkillExportView.as_view()),
+    path("runs/<uuid:id>/cancel/", CancelView.as_view()),
+    path("runs/<uuid:id>/approve/", ApproveView.as_view()),
+    path("runs/<uuid:id>/reject/", RejectView.as_view()),
     *router.urls,
 ]

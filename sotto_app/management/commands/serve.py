@@ -1,6 +1,9 @@
 import os
+import signal
 import socket
+import sys
 from argparse import ArgumentParser
+from contextlib import nullcontext
 from typing import Any
 
 import uvicorn
@@ -10,6 +13,7 @@ from django.core.management import BaseCommand, CommandError, call_command
 
 from sotto_app.services.first_start import ADMIN, Credentials, ensure_access, refuse_weak_secrets
 from sotto_app.services.skills.importing import import_skills_dir
+from sotto_app.services.workers.supervisor import supervised_worker
 
 BACKLOG = 4096
 
@@ -36,6 +40,12 @@ class Command(BaseCommand):
         import_skills_dir()
         self.stdout.write(_welcome(host, port, ensure_access()))
         self.stdout.flush()
+        # uvicorn raises the signal again at its end, which must not skip stopping the worker.
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+        with nullcontext() if options["no_worker"] else supervised_worker():
+            self._listen(host, port, workers)
+
+    def _listen(self, host: str, port: int, workers: int) -> None:
         uvicorn.run(
             "sotto_site.asgi:application",
             host=host,

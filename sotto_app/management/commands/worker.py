@@ -1,44 +1,49 @@
 import asyncio
-import logging
+import gc
+import os
 import signal
+import sys
 import threading
-import time
+from argparse import SUPPRESS, ArgumentParser
 from typing import Any
 
 import uvloop
 from django.conf import settings
 from django.core.management import BaseCommand
 
+from sotto_app.services import upstreams
+from sotto_app.services.workers import start_up
 from sotto_app.services.workers.runner import runner
-
-logger = logging.getLogger(__name__)
 
 
 class Command(BaseCommand):
     help = "Carry background runs until stopped. SIGTERM hands them back for another worker."
     requires_system_checks: list[str] = []
 
-    def handle(self, *args: Any, **options: Any) -> None:
-        uvloop.run(self._serve())
+    def add_arguments(self, parser: ArgumentParser) -> None:
+        parser.add_argument("--until-stdin-closes", action="store_true", help=SUPPRESS)
 
-    async def _serve(self) -> None:
+    def handle(self, *args: Any, until_stdin_closes: bool, **options: Any) -> None:
+        if until_stdin_closes:
+            threading.Thread(target=_stop_with_stdin, daemon=True).start()
+        start_up.prepare_database()
+        uvloop.run(self._serve(quietly=until_stdin_closes))
+
+    async def _serve(self, quietly: bool) -> None:
+        upstreams.client()
+        start_up.listen_for_messages()
+        gc.freeze()
+        gc.set_threshold(20_000, 20, 20)
         for stop in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(stop, runner().stop)
-        threading.Thread(target=_consume, name="sotto-celery", daemon=True).start()
-        broker = "Redis" if settings.REDIS_URL else "the filesystem"
-        self.stdout.write(f"A worker is ready for background runs, with {broker} as its broker.")
-        self.stdout.flush()
+        if not quietly:
+            broker = "Redis" if settings.REDIS_URL else "the filesystem"
+            self.stdout.write(f"The worker is ready, with {broker} as its broker.")
+            self.stdout.flush()
         await runner().serve()
 
 
-def _consume() -> None:
-    """Celery's worker, with no pool: its one task only wakes the event loop."""
-    from sotto_site.celery import app
-
-    while True:
-        try:
-            quiet = {"without_gossip": True, "without_mingle": True, "without_heartbeat": True}
-            app.WorkController(pool="solo", concurrency=1, **quiet).start()
-        except Exception:
-            logger.exception("Celery's consumer failed, and is started again")
-        time.sleep(1)
+def _stop_with_stdin() -> None:
+    while os.read(sys.stdin.fileno(), 1):
+        pass
+    os.kill(os.getpid(), signal.SIGTERM)

@@ -29,10 +29,12 @@ def decide_call(
     by: str,
     note: str = "",
     arguments: str = "",
+    position: int | None = None,
 ) -> str:
     """Approve a call, with other `arguments` (JSON text) if given, or reject it.
 
     The model is shown a rejection's `note`. `call_id` may be None where only one call waits.
+    Some models reuse their calls' ids, so the `position` of the call's step is the surer name.
     Returns the run's status: it is queued again once no call waits. Raises RequestError.
     """
     run = leases.locked(run_id)
@@ -41,7 +43,7 @@ def decide_call(
     if run.status != Run.Status.AWAITING_APPROVAL:
         raise RequestError(f"This run is not awaiting approval: it is {run.status}.", 409)
     waiting = waiting_calls(steps_of(run))
-    call = _pick(waiting, call_id)
+    call = _pick(waiting, call_id, position)
     if not approved:
         arguments = ""
     if arguments and not isinstance(parse_json(arguments), dict):
@@ -53,8 +55,8 @@ def decide_call(
     return run.status
 
 
-def _pick(waiting: list[Call], call_id: str | None) -> Call:
-    matches = [call for call in waiting if call_id in (None, call.id)]
+def _pick(waiting: list[Call], call_id: str | None, position: int | None) -> Call:
+    matches = [c for c in waiting if call_id in (None, c.id) and position in (None, c.position)]
     if len(matches) == 1:
         return matches[0]
     listed = ", ".join(f"{call.id} ({call.name})" for call in waiting)

@@ -52,7 +52,7 @@ async def run_events(run: PlannedRun, caller: Caller, reserved: bool = False) ->
     try:
         loop = Loop(run.id.hex, run.plan, steps, ServerShell(journal))
         async with aclosing(loop.events()) as batches:
-            async for events in batches:
+            while (events := await journal.while_held(anext, batches, None)) is not None:
                 if events and isinstance(done := events[-1], Done):
                     announcement.cancel()
                     await journal.write(steps, done.outcome.status, done.outcome)
@@ -78,9 +78,10 @@ async def run_to_end(run: PlannedRun, caller: Caller) -> Outcome:
 
 
 async def outcome_of(batches: Events) -> Outcome:
-    *_, (*_, done) = [events async for events in batches if events]
-    assert isinstance(done, Done)
-    return done.outcome
+    async for events in batches:
+        if events and isinstance(last := events[-1], Done):
+            outcome = last.outcome
+    return outcome
 
 
 def failed_outcome(run: PlannedRun, steps: list[Step], error: Exception) -> Outcome:

@@ -1,15 +1,17 @@
 """Keeping one run's stored trace in step with the run."""
 
 import asyncio
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any, TypeVar
 
 from sotto_app.core.outcome import Outcome
 from sotto_app.core.steps import Step
 from sotto_app.models import Run
 from sotto_app.services.runs.planned import PlannedRun
 from sotto_app.services.runs.store import Change, advances
-from sotto_app.services.runs.writer import Receipt, writer
+from sotto_app.services.runs.writer import LeaseLost, Receipt, writer
+
+T = TypeVar("T")
 
 
 class Journal:
@@ -19,20 +21,35 @@ class Journal:
         self, run: PlannedRun, saved: int | None = None, epoch: int = 0, background: bool = False
     ) -> None:
         self.run, self.epoch, self.background = run, epoch, background
-        self.has_ended = self.has_lost_lease = False
-        self.waiter: asyncio.Task[Any] | None = None  # to be cancelled if the lease is lost
+        self.has_ended = self._has_lost_lease = False
+        self._waiter: asyncio.Task[Any] | None = None
         self._saved = saved
         self._under_way: Receipt | None = None
 
     @property
     def holds_lease(self) -> bool:
-        return self._saved is not None and not self.has_ended and not self.has_lost_lease
+        return self._saved is not None and not self.has_ended and not self._has_lost_lease
 
     def lose_lease(self) -> None:
         if self.holds_lease:
-            self.has_lost_lease = True
-            if self.waiter:
-                self.waiter.cancel()
+            self._has_lost_lease = True
+            if self._waiter:
+                self._waiter.cancel()
+
+    async def while_held(self, work: Callable[..., Awaitable[T]], *arguments: object) -> T:
+        """Await `work`, but drop it and raise LeaseLost as soon as the run is taken away."""
+        if self._has_lost_lease:
+            raise LeaseLost
+        task = self._waiter = asyncio.current_task()
+        assert task
+        try:
+            return await work(*arguments)
+        except asyncio.CancelledError:
+            if self._has_lost_lease and not task.uncancel():
+                raise LeaseLost from None
+            raise
+        finally:
+            self._waiter = None
 
     def would_advance(self, steps: Sequence[Step]) -> bool:
         return advances(steps[self._saved :])

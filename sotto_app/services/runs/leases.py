@@ -77,18 +77,23 @@ def give_up(run_id: UUID, epoch: int, problem: Problem) -> None:
         end(run, Run.Status.FAILED, failure(problem))
 
 
-@transaction.atomic
 def sweep() -> None:
     """Deal with the runs whose owners have gone silent. Any number of processes may do this."""
     lapsed = Run.objects.filter(status=Run.Status.RUNNING, lease_expires_at__lt=timezone.now())
-    for run in lapsed.select_for_update(skip_locked=True).defer("plan", "details")[:BATCH]:
-        run.crashes += 1
-        if not run.background:  # Its client is gone.
-            end(run, Run.Status.FAILED, failure(PROCESS_DIED))
-        elif run.crashes >= MOST_CRASHES:
-            end(run, Run.Status.FAILED, failure(KEEPS_CRASHING))
-        else:
-            requeue(run)
+    if lapsed.exists():  # On SQLite even an empty transaction would hold up the writers.
+        with transaction.atomic():
+            for run in lapsed.select_for_update(skip_locked=True).defer("plan", "details")[:BATCH]:
+                _recover(run)
+
+
+def _recover(run: Run) -> None:
+    run.crashes += 1
+    if not run.background:  # Its client is gone.
+        end(run, Run.Status.FAILED, failure(PROCESS_DIED))
+    elif run.crashes >= MOST_CRASHES:
+        end(run, Run.Status.FAILED, failure(KEEPS_CRASHING))
+    else:
+        requeue(run)
 
 
 def locked(run_id: UUID, **conditions: object) -> Run | None:

@@ -31,8 +31,8 @@ Receipt: TypeAlias = "asyncio.Future[SottoError | None]"
 
 class LeaseLost(SottoError):
     def __init__(self) -> None:
-        message = "The run was ended or taken over elsewhere while this process held it."
-        super().__init__(message, 503, code="lease_lost")
+        message = "The run was cancelled, or taken from this process, before it could finish."
+        super().__init__(message, 410, code="lease_lost")
 
 
 class Writer:

@@ -3,14 +3,13 @@
 import asyncio
 import logging
 from collections.abc import Awaitable, Callable, Sequence
-from contextlib import aclosing, suppress
+from contextlib import suppress
 from functools import partial
 from typing import TypeVar
 from uuid import UUID
 
 from sotto_app.core.equipment import ToolResult
 from sotto_app.core.errors import Problem, SottoError
-from sotto_app.core.events import Done
 from sotto_app.core.plan import Target
 from sotto_app.core.steps import Step, notice
 from sotto_app.core.turns import Call
@@ -19,9 +18,11 @@ from sotto_app.runtime.loop import Failure, Loop
 from sotto_app.services import database
 from sotto_app.services.database import DatabaseDown
 from sotto_app.services.runs import leases
+from sotto_app.services.runs.foreground import outcome_of
 from sotto_app.services.runs.journal import Journal
 from sotto_app.services.runs.plans import load_run, steps_of
 from sotto_app.services.runs.shell import ServerShell
+from sotto_app.services.runs.writer import LeaseLost
 
 logger = logging.getLogger(__name__)
 
@@ -58,8 +59,9 @@ class Shift:
         except asyncio.CancelledError:
             with suppress(DatabaseDown):  # Its lease will run out instead.
                 await database.in_thread(leases.hand_back, run_id, epoch)
-        except SottoError as error:
-            # The lease is lost, or it is unknown what was stored: the next holder will see.
+        except LeaseLost:
+            logger.info("A run was cancelled or taken over", extra=labels)
+        except SottoError as error:  # It is unknown what was stored. The next holder will see.
             logger.warning("A run was let go. %s", error, extra=labels)
         except Exception:
             logger.exception("A run failed unexpectedly", extra=labels)
@@ -71,16 +73,13 @@ class Shift:
             partial(database.in_thread, lambda: (load_run(row), steps_of(row)))
         )
         journal = self._journals[row.id] = Journal(run, len(steps), row.lease_epoch, True)
-        journal.waiter = self.task
         self._shell = _WorkerShell(journal)
         if row.crashes:
             steps.append(notice("resumed", RESUMED))
         try:
-            async with aclosing(Loop(row.id.hex, run.plan, steps, self._shell).events()) as batches:
-                async for events in batches:
-                    if events and isinstance(done := events[-1], Done):
-                        outcome = done.outcome
-                        await _patiently(partial(journal.write, steps, outcome.status, outcome))
+            events = Loop(row.id.hex, run.plan, steps, self._shell).events()
+            outcome = await journal.while_held(outcome_of, events)
+            await _patiently(partial(journal.write, steps, outcome.status, outcome))
         finally:
             if self._journals.get(row.id) is journal:  # It may have been claimed here again.
                 del self._journals[row.id]
