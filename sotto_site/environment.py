@@ -3,6 +3,7 @@
 import os
 import secrets
 from collections.abc import Collection
+from ipaddress import ip_network
 from pathlib import Path
 from tempfile import NamedTemporaryFile
 from urllib.parse import urlsplit
@@ -20,6 +21,20 @@ def text(name: str, default: str = "") -> str:
 
 def names(name: str, default: str = "") -> list[str]:
     return text(name, default).replace(",", " ").split()
+
+
+def hosts(name: str, default: str) -> list[str]:
+    for host in names(name):
+        if "/" in host or host.count(":") == 1:
+            raise ImproperlyConfigured(f"{name} takes names with no scheme or port, not '{host}'.")
+    return names(name, default)
+
+
+def networks(name: str, default: str) -> list[str]:
+    try:
+        return [str(ip_network(each, strict=False)) for each in names(name, default)]
+    except ValueError as error:
+        raise ImproperlyConfigured(f"{name}: {error}.") from None
 
 
 def number(name: str, default: float) -> float:

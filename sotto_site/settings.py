@@ -1,6 +1,8 @@
 """Sotto's settings. docs/configuration.md describes each variable."""
 
+import sys
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import environ
 
@@ -8,6 +10,7 @@ from sotto_app.core.providers import PROVIDERS
 from sotto_app.skills.matching import DEFAULT_MODEL
 from sotto_site import environment as env
 from sotto_site import tool_settings as tools
+from sotto_site.logs import Formatter
 
 # The default upstream
 
@@ -28,7 +31,18 @@ SOTTO_HOST = env.text("SOTTO_HOST", "127.0.0.1")  # `sotto serve --host` sets it
 SECRET_KEY = env.text("SECRET_KEY") or env.generated_secret(SOTTO_DATA_DIR / "secret_key")
 SECRET_KEY_FALLBACKS = env.names("SECRET_KEY_FALLBACKS")
 # The loopback names stay, for health checks made on the machine itself.
-ALLOWED_HOSTS = [*env.names("ALLOWED_HOSTS", SOTTO_HOST), "localhost", "127.0.0.1", "[::1]"]
+ALLOWED_HOSTS = [*env.hosts("ALLOWED_HOSTS", SOTTO_HOST), "localhost", "127.0.0.1", "[::1]"]
+
+# Behind a proxy with TLS. The cookies lose their flag on a request that came by plain HTTP.
+
+SOTTO_TRUSTED_PROXIES = env.networks("SOTTO_TRUSTED_PROXIES", "127.0.0.1, ::1")
+SESSION_COOKIE_SECURE = CSRF_COOKIE_SECURE = True
+SECURE_HSTS_SECONDS = 180 * 24 * 3600
+SILENCED_SYSTEM_CHECKS = [
+    "security.W008",  # The proxy redirects to HTTPS.
+    "security.W005",  # HSTS for subdomains, and preloading, are for the domain's owner to choose.
+    "security.W021",
+]
 
 # Limits
 
@@ -84,8 +98,10 @@ if _database["ENGINE"].endswith("sqlite3"):
         "timeout": 20,
     }
 else:
-    _pool = {"min_size": 1, "max_size": 9, "timeout": 5}
-    _database["OPTIONS"] = {"connect_timeout": 5, "pool": _pool} | _database.get("OPTIONS", {})
+    # The pool doubles its wait between attempts to reconnect, so it is made to start afresh soon.
+    _pool = {"min_size": 1, "max_size": 9, "timeout": 5, "reconnect_timeout": 2}
+    _patience = {"connect_timeout": 5, "keepalives_idle": 10, "tcp_user_timeout": 20_000}
+    _database["OPTIONS"] = {**_patience, "pool": _pool} | _database.get("OPTIONS", {})
     _database["CONN_HEALTH_CHECKS"] = True
 DATABASES = {"default": _database}
 DEFAULT_AUTO_FIELD = "django.db.models.BigAutoField"
@@ -115,6 +131,7 @@ INSTALLED_APPS = [
 ]
 
 MIDDLEWARE = [
+    "sotto_app.api.middleware.BrowserPolicy",
     "django.middleware.security.SecurityMiddleware",
     "servestatic.middleware.ServeStaticMiddleware",
     "django.contrib.sessions.middleware.SessionMiddleware",
@@ -123,6 +140,7 @@ MIDDLEWARE = [
     "django.contrib.auth.middleware.AuthenticationMiddleware",
     "django.contrib.messages.middleware.MessageMiddleware",
     "django.middleware.clickjacking.XFrameOptionsMiddleware",
+    "sotto_app.api.middleware.DatabaseFaults",
 ]
 
 TEMPLATES = [
@@ -144,10 +162,19 @@ AUTH_PASSWORD_VALIDATORS = [
     for name in ("MinimumLength", "CommonPassword", "NumericPassword")
 ]
 
+_in_terminal = sys.stderr.isatty()
+_levels = ("debug", "info", "warning", "error")
+_level = env.choice("SOTTO_LOG_LEVEL", _levels, "warning" if _in_terminal else "info").upper()
+_secrets = [UPSTREAM_API_KEY, SOTTO_API_KEY, SOTTO_ADMIN_PASSWORD, STIGMEM_API_KEY, SECRET_KEY]
+_secrets += [urlsplit(each).password or "" for each in (DATABASE_URL, REDIS_URL)]
+
 LOGGING = {
     "version": 1,
     "disable_existing_loggers": False,
-    "handlers": {"console": {"class": "logging.StreamHandler"}},
+    "formatters": {"safe": {"()": Formatter, "as_json": not _in_terminal, "secrets": _secrets}},
+    "handlers": {"console": {"class": "logging.StreamHandler", "formatter": "safe"}},
+    # Libraries stay at warnings: below that, some of them log whole requests.
+    "loggers": {"sotto_app": {"level": _level}, "django": {"level": "WARNING"}},
     "root": {"handlers": ["console"], "level": "WARNING"},
 }
 

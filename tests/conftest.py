@@ -57,12 +57,14 @@ def configure(settings):
 @pytest.fixture
 def server(server_thread, transactional_db, configure, upstream):
     """The URL of Sotto, with an empty database and `upstream` as its default upstream."""
+    from sotto_app.services import totals
     from sotto_app.services.runs.foreground import open_runs
 
     configure(UPSTREAM_BASE_URL=upstream.url, UPSTREAM_API_KEY=UPSTREAM_KEY)
     yield server_thread.url
     upstream.stop()
     eventually(lambda: not open_runs)
+    totals.flush()
 
 
 @pytest.fixture

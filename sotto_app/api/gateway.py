@@ -3,9 +3,11 @@
 import gc
 from typing import Any
 
+from sotto_app.api.body_limit import serve_limited
 from sotto_app.api.openai import handler
 from sotto_app.api.openai.handler import Receive, Scope, Send
-from sotto_app.services import upstreams
+from sotto_app.models.fields import storable
+from sotto_app.services import database, totals, upstreams
 from sotto_app.services.runs.foreground import open_runs
 from sotto_app.services.runs.keeper import keeping
 from sotto_app.services.skills.selection import warm_up
@@ -18,10 +20,16 @@ class Gateway:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
             await _lifespan(receive, send)
-        elif scope["path"].startswith("/v1/") or scope["path"] in ("/v1", "/health"):
+        elif scope["path"].startswith("/v1/") or scope["path"] in ("/v1", *handler.PROBES):
             await handler.serve(scope, receive, send)
         else:
-            await self._django(scope, receive, send)
+            await serve_limited(self._django, _without_nul(scope), receive, send)
+
+
+def _without_nul(scope: Scope) -> Scope:
+    """PostgreSQL refuses even to look for NUL. Stored text has U+FFFD in its place."""
+    query = scope["query_string"].replace(b"%00", b"%EF%BF%BD")
+    return scope | {"path": storable(scope["path"]), "query_string": query}
 
 
 async def _lifespan(receive: Receive, send: Send) -> None:
@@ -36,4 +44,5 @@ async def _lifespan(receive: Receive, send: Send) -> None:
         await warm_up()
         await receive()
     await upstreams.close()
+    await database.in_thread(totals.flush)
     await send({"type": "lifespan.shutdown.complete"})

@@ -3,6 +3,7 @@
 from sotto_app.models.background import IdempotencyKey, WebhookDelivery, Worker
 from sotto_app.models.evaluations import Case, Evaluation, TestSet, Trial
 from sotto_app.models.keys import ApiKey, KeyUsage
+from sotto_app.models.operations import SignInAttempt, Total
 from sotto_app.models.review import Rating, RunLabel, SearchEntry, Tally, UnindexedRun
 from sotto_app.models.revisions import Revision
 from sotto_app.models.runs import Reply, Run, RunSkill, Setup, StoredMessage, StoredStep
@@ -28,6 +29,7 @@ __all__ = [
     "RunSkill",
     "SearchEntry",
     "Setup",
+    "SignInAttempt",
     "Skill",
     "SkillFile",
     "SkillVector",
@@ -37,6 +39,7 @@ __all__ = [
     "Tally",
     "TestSet",
     "Tool",
+    "Total",
     "Trial",
     "UnindexedRun",
     "Upstream",

@@ -7,3 +7,11 @@ def sign_in(page, url, username="admin", password=PASSWORD):
     page.fill("[name=password]", password)
     page.click("[type=submit]")
     page.wait_for_url(f"{url}/admin/")
+
+
+def post_sign_in(client, username="admin", password=PASSWORD, **headers):
+    """The response to the sign-in form, sent by an HTTP client that keeps cookies."""
+    client.get("/admin/login/")
+    form = {"username": username, "password": password, "next": "/admin/"}
+    form["csrfmiddlewaretoken"] = client.cookies["csrftoken"]
+    return client.post("/admin/login/", data=form, headers=headers)

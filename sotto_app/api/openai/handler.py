@@ -23,6 +23,8 @@ from sotto_app.api.openai import cors
 from sotto_app.api.openai.replies import JsonReply, Reply, StreamFailure, StreamReply, error_reply
 from sotto_app.core.errors import Problem, RequestError, SottoError
 from sotto_app.runtime import codec
+from sotto_app.services import metrics
+from sotto_app.services.readiness import readiness
 
 logger = logging.getLogger(__name__)
 
@@ -31,6 +33,7 @@ Receive: TypeAlias = Callable[[], Awaitable[dict[str, Any]]]
 Send: TypeAlias = Callable[[dict[str, Any]], Awaitable[None]]
 
 ROUTES = "sotto_app.api.openai.urls"
+PROBES = ("/health", "/ready")
 KEEP_ALIVE_SECONDS = 10  # Proxies commonly cut a connection that is silent for 30 or 60.
 STREAM_HEADERS = {
     "Content-Type": "text/event-stream; charset=utf-8",
@@ -91,9 +94,12 @@ async def serve(scope: Scope, receive: Receive, send: Send) -> None:
         reply.headers |= cors.headers_for(request)
         if isinstance(reply, StreamReply):
             request.watch()
-            await _EventSender(send, reply).run()
+            status = await _EventSender(send, reply).run()
         else:
             await _send_json(send, reply)
+            status = reply.status
+        if request.path not in PROBES:
+            metrics.request_answered(status)
     except asyncio.CancelledError:
         if not request.client_left:
             raise
@@ -103,8 +109,10 @@ async def serve(scope: Scope, receive: Receive, send: Send) -> None:
 
 async def _reply_to(request: LeanRequest) -> Reply:
     try:
-        if request.path == "/health":  # Probes call by address, so the host is not checked.
-            return JsonReply({"ok": True})
+        if request.path in PROBES:  # They call by address, so the host is not checked.
+            parts = await readiness() if request.path == "/ready" else {}
+            is_ok = all(parts.values())
+            return JsonReply({"ok": is_ok, **parts}, 200 if is_ok else 503)
         request.get_host()
         if request.method == "OPTIONS":
             return JsonReply({})
@@ -144,7 +152,8 @@ class _EventSender:
         self._started = False
         self._sent_at = monotonic()
 
-    async def run(self) -> None:
+    async def run(self) -> int:
+        """Returns the status that was sent."""
         keeper = asyncio.create_task(self._keep_alive())
         try:
             async with aclosing(self._reply.frames) as frames:
@@ -153,12 +162,13 @@ class _EventSender:
                         item.reply.headers |= self._reply.headers
                         keeper.cancel()
                         await _send_json(self._send, item.reply)
-                        return
+                        return item.reply.status
                     if item:
                         await self._write(item.frames if isinstance(item, StreamFailure) else item)
         finally:
             keeper.cancel()
         await self._write(b"", more=False)
+        return 200
 
     async def _write(self, data: bytes, more: bool = True) -> None:
         self._sent_at = monotonic()

@@ -56,6 +56,7 @@ class Command(BaseCommand):
             log_config=None,
             access_log=False,
             server_header=False,
+            forwarded_allow_ips=settings.SOTTO_TRUSTED_PROXIES,
             timeout_keep_alive=75,  # longer than a reverse proxy keeps an idle connection
         )
 

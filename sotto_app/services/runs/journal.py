@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 from sotto_app.core.outcome import Outcome
 from sotto_app.core.steps import Step
 from sotto_app.models import Run
+from sotto_app.services import metrics
 from sotto_app.services.runs.planned import PlannedRun
 from sotto_app.services.runs.store import Change, advances
 from sotto_app.services.runs.writer import LeaseLost, Receipt, writer
@@ -85,6 +86,8 @@ class Journal:
             self._under_way = None
             if receipt.result() is None:
                 self._saved, self.has_ended = len(steps), status != Run.Status.RUNNING
+                if change.ends_run:
+                    metrics.run_ended(self.run, steps, status)
 
         self._under_way = writer().submit(change)
         self._under_way.add_done_callback(settled)

@@ -1,0 +1,114 @@
+"""What an operator sees of runs: Prometheus metrics, and a log line for each run that ends."""
+
+import logging
+from bisect import bisect_left
+from collections.abc import Iterator, Sequence
+from itertools import accumulate
+from typing import TYPE_CHECKING
+
+from django.db.models import Count
+from django.utils import timezone
+
+from sotto_app.core.steps import Step
+from sotto_app.core.turns import cost_of, usage_of
+from sotto_app.models import Run
+from sotto_app.models.fields import storable
+from sotto_app.services import totals
+from sotto_app.services.runs.planned import PlannedRun
+from sotto_app.services.totals import Series
+
+if TYPE_CHECKING:
+    from prometheus_client import Metric
+
+logger = logging.getLogger(__name__)
+
+COUNTERS = {
+    "requests": ("Replies of /v1, by HTTP status.", "status"),
+    "runs": ("Runs that have ended.", "model", "status"),
+    "tokens": ("Tokens. Reasoning is part of completion, and cached of prompt.", "model", "kind"),
+    "cost_dollars": ("The cost of runs on models that have prices.", "model"),
+    "upstream_errors": ("Model calls that failed, retried or not.", "upstream", "status"),
+    "tool_calls": ("Calls of server-side tools.", "tool", "outcome"),
+}
+BUCKETS = (0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 900, 3600)
+MOST_MODELS = 200
+
+_models: set[str] = set()
+
+
+def request_answered(status: int) -> None:
+    totals.add([(("requests", str(status)), 1)])
+
+
+def run_ended(run: PlannedRun, steps: Sequence[Step], status: str) -> None:
+    seconds = (timezone.now() - run.created_at).total_seconds()
+    usage, model = usage_of(steps), _model_label(run, steps)
+    totals.add(
+        [
+            (("runs", model, str(status)), 1),
+            (("tokens", model, "prompt"), usage.prompt),
+            (("tokens", model, "completion"), usage.completion),
+            (("tokens", model, "reasoning"), usage.reasoning),
+            (("tokens", model, "cached"), usage.cached),
+            (("cost_dollars", model), cost_of(steps) or 0),
+            (("seconds", model), seconds),
+            (("bucket", model, str(bisect_left(BUCKETS, seconds))), 1),
+            *((series, 1) for series in _calls(run, steps)),
+        ]
+    )
+    fields = {"status": status, "model": model, "key": run.key_id, "tokens": usage.total}
+    fields["duration_ms"] = round(seconds * 1000)
+    logger.info("A run ended", extra={"run_id": run.id, "fields": fields})
+
+
+def _model_label(run: PlannedRun, steps: Sequence[Step]) -> str:
+    """A client may send any name, so one becomes a label only once an upstream has served it."""
+    name = storable(run.plan.model)
+    if name not in _models and len(_models) < MOST_MODELS:
+        _models.update(name for step in steps if step.type == "model_call")
+    return name if name in _models else "other"
+
+
+def _calls(run: PlannedRun, steps: Sequence[Step]) -> Iterator[Series]:
+    for step in steps:
+        if step.type == "error" and "upstream" in step.data:
+            yield "upstream_errors", step.data["upstream"], str(step.data.get("status"))
+        elif step.type == "tool_result" and any(t.name == step.name for t in run.plan.server_tools):
+            yield "tool_calls", step.name, "failed" if step.data.get("failed") else "ok"
+
+
+class Collector:
+    def collect(self) -> Iterator["Metric"]:
+        from prometheus_client.core import CounterMetricFamily
+
+        sums = totals.read()
+        for name, (meaning, *labels) in COUNTERS.items():
+            counter = CounterMetricFamily(f"sotto_{name}", meaning, labels=labels)
+            for series in sorted(series for series in sums if series[0] == name):
+                counter.add_metric(series[1:], sums[series])
+            yield counter
+        yield _durations(sums)
+        yield _unfinished()
+
+
+def _durations(sums: dict[Series, float]) -> "Metric":
+    from prometheus_client.core import HistogramMetricFamily
+
+    meaning = "From a run's request to its end."
+    histogram = HistogramMetricFamily("sotto_run_duration_seconds", meaning, labels=["model"])
+    bounds = [*map(str, map(float, BUCKETS)), "+Inf"]
+    for model in sorted(series[1] for series in sums if series[0] == "seconds"):
+        counts = accumulate(sums.get(("bucket", model, str(n)), 0) for n in range(len(bounds)))
+        histogram.add_metric([model], [*zip(bounds, counts, strict=True)], sums["seconds", model])
+    return histogram
+
+
+def _unfinished() -> "Metric":
+    from prometheus_client.core import GaugeMetricFamily
+
+    gauge = GaugeMetricFamily("sotto_unfinished_runs", "Runs under way now.", labels=["status"])
+    unfinished = Run.objects.filter(status__in=Run.UNFINISHED).order_by()
+    counts = dict(unfinished.values_list("status").annotate(Count("id")))
+    for status in Run.UNFINISHED:
+        gauge.add_metric([str(status)], counts.get(status, 0))
+    return gauge

@@ -1,0 +1,43 @@
+"""Whether this process can reach what it needs to serve."""
+
+import asyncio
+from collections.abc import Awaitable
+
+from django.conf import settings
+
+from sotto_app.models import Revision
+from sotto_app.services import database
+from sotto_app.services.runs.writer import writer
+
+PATIENCE_SECONDS = 2
+
+
+async def readiness() -> dict[str, bool]:
+    stored, queued = await asyncio.gather(_answers(_database()), _answers(_broker()))
+    return {"database": stored, "broker": queued}
+
+
+async def _answers(probe: Awaitable[bool]) -> bool:
+    try:
+        return await asyncio.wait_for(probe, PATIENCE_SECONDS)
+    except (TimeoutError, database.DatabaseDown):
+        return False
+
+
+async def _database() -> bool:
+    await writer().check()
+    await database.in_thread(Revision.objects.exists)
+    return True
+
+
+async def _broker() -> bool:
+    if not settings.REDIS_URL:
+        return True
+    from redis import RedisError
+    from redis.asyncio import Redis
+
+    try:
+        async with Redis.from_url(settings.REDIS_URL) as redis:
+            return bool(await redis.ping())
+    except RedisError:
+        return False

@@ -1,0 +1,102 @@
+"""What guards the admin and /api as a whole."""
+
+from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
+
+import httpx2
+import pytest
+from django.db.models import F
+
+from sotto_app.models import SignInAttempt
+from sotto_app.services import sign_in
+from tests.support.browser import post_sign_in
+from tests.support.servers import PASSWORD
+
+
+@pytest.fixture
+def visitor(server, django_user_model):
+    """Makes a client without cookies, behind the proxy at a given address."""
+    django_user_model.objects.create_superuser("admin", password=PASSWORD)
+    return lambda address="203.0.113.1": httpx2.Client(
+        base_url=server, headers={"X-Forwarded-For": address}, trust_env=False, verify=False
+    )
+
+
+def guesses(client, times, username="admin"):
+    return [post_sign_in(client, username, "wrong").status_code for _ in range(times)]
+
+
+def test_after_five_wrong_passwords_even_the_right_one_waits(visitor):
+    assert guesses(visitor(), 6) == [200] * 5 + [429]
+    refused = post_sign_in(visitor(), " ADMIN ")
+    assert (refused.status_code, refused.headers["Retry-After"]) == (429, "300")
+    SignInAttempt.objects.update(made_at=F("made_at") - timedelta(minutes=5))
+    assert post_sign_in(visitor()).status_code == 302
+
+
+def test_guesses_made_at_once_get_no_more_tries(visitor):
+    with ThreadPoolExecutor(8) as pool:
+        statuses = list(pool.map(lambda _: guesses(visitor(), 1)[0], range(12)))
+    assert statuses.count(200) <= 5
+    assert set(statuses) <= {200, 429}
+
+
+def test_a_stranger_does_not_lock_out_another_address(visitor):
+    guesses(visitor(), 6)
+    assert post_sign_in(visitor("203.0.113.2")).status_code == 302
+
+
+def test_a_stranger_at_the_same_address_does_not_lock_out_a_known_browser(visitor):
+    owner = visitor()
+    post_sign_in(owner)
+    del owner.cookies["sessionid"]
+    assert guesses(visitor(), 6)[-1] == 429
+    assert post_sign_in(owner).status_code == 302
+
+
+def test_one_address_cannot_try_name_after_name(db):
+    assert [sign_in.may_try(f"name {n}", "here") for n in range(21)] == [True] * 20 + [False]
+
+
+def test_guesses_from_many_addresses_leave_each_address_one_try(db):
+    assert all(sign_in.may_try("admin", f"address {n}") for n in range(50))
+    assert [sign_in.may_try("admin", "new") for _ in range(2)] == [True, False]
+
+
+def test_addresses_in_one_ipv6_network_count_as_one():
+    assert sign_in.source_of("2001:db8::1") == sign_in.source_of("2001:db8::2")
+    assert sign_in.source_of("::ffff:203.0.113.1") == "203.0.113.1"
+
+
+@pytest.mark.parametrize("scheme", ["http", "https"])
+def test_cookies_are_secure_exactly_when_the_request_came_by_tls(visitor, scheme):
+    page = visitor().get("/admin/login/", headers={"X-Forwarded-Proto": scheme})
+    assert ("Secure" in page.headers["Set-Cookie"]) == (scheme == "https")
+    assert ("Strict-Transport-Security" in page.headers) == (scheme == "https")
+
+
+def test_the_policy_lets_the_theme_work_and_stops_an_injected_script(admin_page, server):
+    admin_page.goto(f"{server}/admin/auth/user/")
+    assert admin_page.evaluate("Boolean(window.Alpine)")
+    page = admin_page.context.browser.new_page()  # The fixture's own page must break no rule.
+    page.goto(f"{server}/admin/login/")
+    page.evaluate("""() => {
+        const script = Object.assign(document.createElement("script"), {text: "window.ran = 1"});
+        document.body.append(script);
+    }""")
+    assert page.evaluate("window.ran") is None
+
+
+@pytest.mark.parametrize("path", ["/api/skills/", "/admin/login/", "/v1/chat/completions"])
+@pytest.mark.parametrize("chunked", [False, True])
+def test_a_body_over_the_limit_is_refused_by_name(sotto, settings, path, chunked):
+    settings.SOTTO_MAX_BODY_BYTES = 1000
+    response = sotto.post(path, content=iter([b" " * 600] * 2) if chunked else b" " * 1200)
+    assert response.status_code == 413
+    assert "SOTTO_MAX_BODY_BYTES" in response.text
+
+
+def test_a_chunked_body_within_the_limit_is_read(sotto):
+    parts = iter([b'{"name": "tidy", "descri', b'ption": "Tidying up.", "body": "Be neat."}'])
+    sotto.post("/api/skills/", content=parts, headers={"Content-Type": "application/json"})
+    assert sotto.get("/api/skills/tidy/").json()["body"].strip() == "Be neat."
