@@ -29,7 +29,7 @@ def decide(plan: Plan, steps: Sequence[Step]) -> Action:
         return Record((notice("budget", BUDGET_NOT_HELD),))
     branches = branches_of(steps, max(plan.choices, plan.thinking.samples))
     for number, branch in enumerate(branches):
-        if action := _after_failure(branch, number, steps):
+        if action := _after_failure(plan, branch, number, steps):
             return action
     if plan.server_tools and (action := _between_rounds(plan, branches[0], steps)):
         return action
@@ -46,16 +46,21 @@ def _budget_escapes(plan: Plan) -> bool:
     return plan.strategy == "hidden_native" and not holds_budget(plan.thinking, profile)
 
 
-def _after_failure(branch: Branch, number: int, steps: Sequence[Step]) -> Action | None:
-    """A call that failed for good ends the run, unless Sotto can mend its own part in that."""
+def _after_failure(plan: Plan, branch: Branch, number: int, steps: Sequence[Step]) -> Action | None:
+    """A call that failed for good ends the run, unless Sotto can mend its own part in that.
+
+    The calls that sampling adds can be done without, so asking for samples adds no way to fail.
+    """
     error = branch.last
-    if error is None or error.type != "error" or not error.data["final"]:
+    if error is None or not branch.has_failed:
         return None
     if field := error.data.get("blamed"):
         text = f"The upstream refused what Sotto added ({field}), so the call is made without it."
         return Record((notice("dropped", text, number, field=field),))
     if error.data.get("overflow") and (shortened := rounds.shorten(branch)):
         return Record((shortened,))
+    if plan.thinking.samples > 1 and (number or error.data.get("purpose") == "choose"):
+        return None
     return Finish(failed(steps, problem_of(error)))
 
 
@@ -139,13 +144,15 @@ def _among_samples(plan: Plan, branches: list[Branch], steps: Sequence[Step]) ->
         return _finish(plan, steps, [(0, trunk)])
     shared = trunk.until_tools
     lines = [trunk] + [Branch(shared + b.turns, trunk.notices + b.notices) for b in branches[1:]]
-    asks = [ask for number, line in enumerate(lines) if (ask := _next_ask(plan, line, number))]
+    alive = {n: line for n, line in enumerate(lines) if not (n and branches[n].has_failed)}
+    asks = [ask for number, line in alive.items() if (ask := _next_ask(plan, line, number))]
     if asks:
         return CallModel(tuple(replace(ask, may_call_tools=False) for ask in asks))
     if chosen := trunk.noticed("chosen"):
         number = chosen[0]["sample"]
         return _finish(plan, steps, [(number, lines[number])])
-    return samples.pick([_last_reply(line).text for line in lines], trunk)
+    answers = [_last_reply(alive[n]).text if n in alive else "" for n in range(len(lines))]
+    return samples.pick(answers, trunk)
 
 
 def _last_reply(branch: Branch) -> Turn:

@@ -17,6 +17,8 @@ def pick(answers: list[str], trunk: Branch) -> Action:
     leaders = [forms.index(form) for form, count in votes.items() if count == most]
     if len(leaders) == 1:
         return _chosen(answers, leaders[0], f"{most} of {len(answers)} samples agree on it")
+    if trunk.has_failed:
+        return _chosen(answers, leaders[0], "the samples differ, and the call to choose failed")
     verdict = trunk.turns[-1]
     if verdict.purpose != "choose" or not verdict.complete:
         candidates = [answers[number] for number in leaders]

@@ -74,6 +74,11 @@ class Branch:
         return self.turns[: len(self.turns) - len(self.since_tools)]
 
     @property
+    def has_failed(self) -> bool:
+        """Whether its last call failed for good."""
+        return self.last is not None and self.last.type == "error" and self.last.data["final"]
+
+    @property
     def shortened_before(self) -> int:
         return max((data["before"] for data in self.noticed("shortened")), default=0)
 

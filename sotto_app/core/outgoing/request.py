@@ -81,6 +81,8 @@ def request_for(plan: Plan, ask: Ask, target: Target) -> UpstreamRequest:
     body: Json = {"model": target.model, "messages": transcript(plan, ask, profile, strategy)}
     body |= _merged(switches, _parameters(plan, answers, local_stop=thinks or unbidden))
     body |= _tools(plan, ask, profile)
+    if ask.branch and type(body.get("seed")) is int:
+        body["seed"] += ask.branch  # With one seed, every sample or choice would be the same.
     if caps.sent:
         body[profile.max_tokens_field] = caps.sent
     added = [HEADROOM] * caps.has_headroom + [REPLAY] * _replays(ask, plan) + list(switches)
