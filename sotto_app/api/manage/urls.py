@@ -2,6 +2,7 @@ from django.urls import path
 from drf_spectacular.views import SpectacularAPIView
 from rest_framework.routers import SimpleRouter
 
+from sotto_app.api.manage.forks import ForkView
 from sotto_app.api.manage.run_control import ApproveView, CancelView, RejectView
 from sotto_app.api.manage.runs import RunViewSet
 from sotto_app.api.manage.skills import SkillExportView, SkillViewSet
@@ -18,5 +19,6 @@ urlpatterns = [
     path("runs/<uuid:id>/cancel/", CancelView.as_view()),
     path("runs/<uuid:id>/approve/", ApproveView.as_view()),
     path("runs/<uuid:id>/reject/", RejectView.as_view()),
+    path("runs/<uuid:id>/fork/", ForkView.as_view()),
     *router.urls,
 ]

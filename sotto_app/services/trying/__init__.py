@@ -1,0 +1,1 @@
+"""Running a run again in another way, and comparing the two."""
