@@ -44,7 +44,7 @@ class Case(models.Model):
         ordering = ["id"]
 
     def __str__(self) -> str:
-        return storable(" ".join(self.question[:400].split())[:120])
+        return storable(" ".join(self.question[:400].split())[:120]) or "(no text)"
 
     @property
     def question(self) -> str:

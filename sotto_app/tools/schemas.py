@@ -16,12 +16,17 @@ MAX_PROBLEMS = 5
 
 def check_parameters(schema: object) -> None:
     """Raise ValueError, with a message for its author, unless `schema` can describe a tool."""
+    if not isinstance(schema, dict) or schema.get("type", "object") != "object":
+        raise ValueError('Parameters must be a JSON Schema with "type": "object".')
+    check_schema(schema)
+
+
+def check_schema(schema: Json) -> None:
+    """Raise ValueError unless `schema` is valid and refers to nothing outside itself."""
     from jsonschema import SchemaError
     from referencing import Registry, Resource
     from referencing.jsonschema import DRAFT202012
 
-    if not isinstance(schema, dict) or schema.get("type", "object") != "object":
-        raise ValueError('Parameters must be a JSON Schema with "type": "object".')
     if not isinstance(schema.get("$schema", ""), str):
         raise ValueError('"$schema" must be the address of a JSON Schema draft, or be left out.')
     try:

@@ -12,6 +12,7 @@ from django.conf import settings
 from sotto_app.models import Run
 from sotto_app.services import database, upstreams, webhooks
 from sotto_app.services.database import DatabaseDown
+from sotto_app.services.evaluations.pickup import Pickup
 from sotto_app.services.runs import leases
 from sotto_app.services.runs.journal import Journal
 from sotto_app.services.runs.keeper import keeping
@@ -36,6 +37,7 @@ class Runner:
         self._shifts: set[Shift] = set()
         self._journals: dict[UUID, Journal] = {}
         self._deliveries: set[asyncio.Task[None]] = set()
+        self._evaluations = Pickup()
         self._wake, self._stopping = asyncio.Event(), asyncio.Event()
         self._loop: asyncio.AbstractEventLoop | None = None
 
@@ -56,9 +58,10 @@ class Runner:
             await asyncio.gather(
                 self._repeat(self._take_runs, self._poll_seconds, self._wake),
                 self._repeat(self._send_webhooks, self._poll_seconds / 2, self._stopping),
+                self._repeat(self._evaluations.take_due, self._poll_seconds, self._stopping),
                 self._repeat(self._beat, health.beat_seconds(), self._stopping),
             )
-            await self._hand_back()
+            await asyncio.gather(self._hand_back(), self._evaluations.hand_back())
         self._loop = None
         with suppress(DatabaseDown):
             await database.in_thread(health.leave, self._name)

@@ -1,0 +1,1 @@
+"""Test sets, and measuring variants against them."""

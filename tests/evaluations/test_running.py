@@ -1,0 +1,133 @@
+import threading
+
+import pytest
+from django.utils import timezone
+
+from sotto_app.core.errors import RequestError
+from sotto_app.models import Case, Evaluation, Model, Rating, Run
+from sotto_app.services.evaluations import leases
+from sotto_app.services.evaluations.report import progress_of, report_of
+from sotto_app.services.evaluations.sets import save_run
+from sotto_app.services.evaluations.starting import Design, start
+from sotto_app.services.evaluations.variants import combine
+from sotto_app.services.runs.approvals import decide_call
+from tests.support.client import user
+from tests.support.environment import eventually
+from tests.support.tools import add_tool, results
+from tests.support.upstream import Say, call, refuse
+
+
+def cases(count, kind="exact"):
+    return [Case(messages=[user(str(n))], check_kind=kind, expected="yes") for n in range(count)]
+
+
+def number_in(body):
+    return int(body["messages"][-1]["content"])
+
+
+def begin(some_cases, models=("scripted",), concurrency=4, **ways):
+    return start(Design("test", some_cases, combine(models, **ways), concurrency=concurrency))
+
+
+def report(evaluation, status="completed"):
+    eventually(lambda: Evaluation.objects.filter(pk=evaluation.pk, status=status).exists())
+    return report_of(evaluation)
+
+
+def test_a_report_shows_that_a_skill_helps(sotto, upstream, worker):
+    sotto.post("/api/skills/", json={"name": "agree", "description": "Agree.", "body": "Say so."})
+    Model.objects.create(name="scripted", input_price=1000, output_price=2000)
+    upstream.script = lambda b: Say("yes" if "Say so." in str(b) or number_in(b) < 2 else "no")
+    found = report(begin(cases(10), skills=["agree"], plain=True))
+    plain, skilled = found.scores
+    assert (plain.label, skilled.label) == ("scripted, plain", "scripted, usual effort, agree@1")
+    assert (plain.figures["Passed"], plain.figures["95% interval"]) == ("2/10", "6% to 51%")
+    assert (skilled.rate, skilled.tokens, skilled.cost) == (1, 21, pytest.approx(0.022))
+    assert found.differences[0].finding == "B is better than A."
+    assert found.differences[0].evidence.startswith("+80.0 points on 10 paired cases")
+    assert [row.number for row in found.flipped] == list(range(3, 11))
+
+
+def test_a_small_difference_is_called_noise(server, upstream, worker):
+    upstream.script = lambda body: Say("no" if body["model"] == "b" and number_in(body) else "yes")
+    (difference,) = report(begin(cases(6), ["a", "b"])).differences
+    assert (difference.worse, difference.is_regression) == (5, False)
+    assert "within noise" in difference.finding
+
+
+def test_an_error_counts_as_neither_passed_nor_failed(server, upstream, worker):
+    upstream.script = lambda body: Say("yes") if number_in(body) else refuse("Too long.")
+    found = report(begin(cases(3)))
+    assert (found.scores[0].figures["Passed"], found.scores[0].errors) == ("2/2", 1)
+    assert "Too long." in found.with_errors[0].trials[0].reason
+
+
+def test_a_judges_verdicts_are_labelled_as_a_models(server, upstream, worker):
+    upstream.will(*map(Say, ["a", "**PASS** Good.", "b", "Fail: wrong.", "c", "Hard to say."]))
+    found = report(begin(cases(3, "judge"), concurrency=1))
+    assert [row.trials[0].verdict for row in found.rows] == ["passed", "failed", "error"]
+    assert found.notes[0].startswith("Model-judged: 3 of 3")
+
+
+def test_a_saved_run_reuses_its_results_and_a_new_call_waits(sotto, upstream, new_upstream, worker):
+    add_tool(sotto, tool := new_upstream())
+    upstream.script = lambda body: (
+        Say("yes") if results(body) else Say(tool_calls=[call("look", by=body["model"])])
+    )
+    case = save_run(Run.objects.get(pk=sotto.chat(model="a", server_tools=["look"]).run_id))
+    evaluation = begin([case], ["a", "b"])
+    reused, paused = report(evaluation, "awaiting_approval").paused[0].trials
+    assert (reused.verdict, paused.verdict, len(tool.seen)) == ("passed", "pending", 1)
+    decide_call(paused.run_id, None, approved=True, by="Ada")
+    assert [score.passed for score in report(evaluation).scores] == [1, 1]
+    assert len(tool.seen) == 2
+
+
+def test_a_run_that_was_rated_bad_is_not_saved_as_the_right_answer(sotto):
+    run = Run.objects.get(pk=sotto.chat().run_id)
+    Rating.objects.create(run=run, score=1, note="It must use digits.")
+    case = save_run(run)
+    assert (case.check_kind, case.expected.endswith("It must use digits.")) == ("judge", True)
+    assert save_run(run) == case
+
+
+def test_another_worker_goes_on_without_repeating_a_verdict(server, upstream, new_worker):
+    upstream.will(Say("yes"), Say("yes", hold=threading.Event()), Say("yes"))
+    first, evaluation = new_worker(), begin(cases(3), concurrency=1)
+    eventually(lambda: len(upstream.seen) == 2)
+    first.stop()
+    assert progress_of(evaluation) == (1, 3)
+    new_worker()
+    assert report(evaluation).scores[0].passed == 3
+    assert list(map(number_in, upstream.bodies)) == [0, 1, 1, 2]
+
+
+def test_a_dead_workers_evaluation_is_taken_over_and_its_writes_refused(server, new_worker):
+    dead, (trial,) = leases.claim(begin(cases(1)).pk)
+    assert (leases.due(), leases.claim(dead.pk)) == ([], None)
+    Evaluation.objects.update(lease_expires_at=timezone.now())
+    new_worker()
+    assert report(dead).pending == 0
+    assert not leases.record(dead, trial)
+
+
+def test_cancelling_stops_the_model_calls(server, upstream, worker, configure):
+    configure(SOTTO_LEASE_SECONDS=1.5)
+    upstream.will(Say("yes", hold=threading.Event()))
+    evaluation = begin(cases(5), concurrency=2)
+    eventually(lambda: upstream.open == 2)
+    leases.cancel(evaluation)
+    eventually(lambda: upstream.abandoned == 2)
+    assert (report(evaluation, "cancelled").pending, len(upstream.seen)) == (5, 2)
+
+
+def test_a_faulty_evaluation_is_refused_before_it_costs_anything(server):
+    for cause, some_cases, ways in [
+        ("no cases", [], {}),
+        ("no skill 'absent'", cases(1), {"skills": ["absent"]}),
+        ("limit is 24", cases(1), {"models": list(map(str, range(25)))}),
+        ("Case 1.*not a number", cases(1, "number"), {}),
+    ]:
+        with pytest.raises(RequestError, match=cause):
+            begin(some_cases, **ways)
+    assert not Evaluation.objects.exists()
