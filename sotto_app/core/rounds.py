@@ -5,7 +5,7 @@ from itertools import takewhile
 
 from sotto_app.core.actions import Action, CallTools, Record
 from sotto_app.core.equipment import ToolResult
-from sotto_app.core.messages import canonical_arguments, parse_json
+from sotto_app.core.messages import canonical_arguments
 from sotto_app.core.plan import Plan, RecordedResult
 from sotto_app.core.steps import Step, notice
 from sotto_app.core.turns import Branch, Call, Turn
@@ -18,6 +18,8 @@ SHORTENED_CHARACTERS = 200
 CONTEXT_SHARE = 0.8  # the rest of the context is left for the next reply
 CHARACTERS_A_TOKEN = 3  # tool output is denser than prose
 
+# Valid JSON proves nothing: a call that is cut off before its arguments reads as one with none.
+CUT_OFF = "The reply was cut off at its token limit, so this call was not made."
 OUTCOME_UNKNOWN = (
     "outcome unknown: the call was started, but its result was lost in a restart. "
     "It may have taken effect, so check before you call it again."
@@ -50,8 +52,8 @@ def _settled_without_running(plan: Plan, trunk: Branch, call: Call) -> Step | No
         return result_step(call, ToolResult.error(message))
     if call.started and not tool.retry_safe:
         return result_step(call, ToolResult.error(OUTCOME_UNKNOWN))
-    if trunk.turns[-1].data["finish"] == "length" and parse_json(call.arguments) is None:
-        return result_step(call, ToolResult.error("The call was cut off, so it was not made."))
+    if trunk.turns[-1].data["finish"] == "length":
+        return result_step(call, ToolResult.error(CUT_OFF))
     if tool.needs_approval and call.approval is None:
         return Step("approval_request", name=call.name, call_id=call.id)
     return None
