@@ -1,6 +1,7 @@
 """Running a loop's jobs side by side under asyncio, and running the loop with no asyncio at all."""
 
 import asyncio
+import os
 import threading
 from collections.abc import AsyncGenerator, Awaitable, Iterator, Sequence
 from contextlib import aclosing
@@ -8,6 +9,8 @@ from functools import cache
 from typing import TypeVar
 
 T = TypeVar("T")
+
+_waiting = threading.local()
 
 
 async def side_by_side(jobs: Sequence[AsyncGenerator[T, None]]) -> AsyncGenerator[T, None]:
@@ -63,12 +66,18 @@ def wait_for(awaitable: Awaitable[T]) -> T:
     async def work() -> T:
         return await awaitable
 
-    return asyncio.run_coroutine_threadsafe(work(), _background_loop()).result()
+    loop = _background_loop(os.getpid(), getattr(_waiting, "depth", 0))
+    return asyncio.run_coroutine_threadsafe(work(), loop).result()
 
 
 @cache
-def _background_loop() -> asyncio.AbstractEventLoop:
-    """One loop for the process, since an async client's connections belong to their loop."""
+def _background_loop(process: int, depth: int) -> asyncio.AbstractEventLoop:
+    """A lasting loop, since an async client's connections belong to their loop.
+
+    A forked process has lost its thread, and work that itself waits would block it. Each of those
+    gets another.
+    """
     loop = asyncio.new_event_loop()
+    loop.call_soon(setattr, _waiting, "depth", depth + 1)
     threading.Thread(target=loop.run_forever, name="sotto-async", daemon=True).start()
     return loop

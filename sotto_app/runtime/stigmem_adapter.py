@@ -1,15 +1,14 @@
 """Stigmem memory for a program that calls a model itself."""
 
-import asyncio
 import json
 import os
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any, Self
 
 from sotto_app.core.equipment import ToolResult
 from sotto_app.core.messages import Json, Message
 from sotto_app.core.thinking import ThinkingConfig
+from sotto_app.runtime.concurrency import wait_for
 from sotto_app.runtime.engine import ThinkingEngine
 from sotto_app.tools.running import run_tool
 from sotto_app.tools.stigmem.node import StigmemNode
@@ -102,10 +101,7 @@ class StigmemOpenAIToolsAdapter:
         if name not in self._tools:
             return ToolResult.error(f"Unknown tool {name!r}. Use {', '.join(self._tools)}.").text
         text = arguments if isinstance(arguments, str) else json.dumps(arguments)
-        # A thread of its own, because the caller's may already run a loop, as a notebook's does.
-        with ThreadPoolExecutor(1) as executor:
-            call = run_tool(self._tools[name], text, idempotency_key="")
-            return executor.submit(asyncio.run, call).result().text
+        return wait_for(run_tool(self._tools[name], text, idempotency_key="")).text
 
 
 def _field(source: Any, name: str) -> Any:
