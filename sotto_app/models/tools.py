@@ -4,6 +4,7 @@ import json
 from typing import Any
 from urllib.parse import urlsplit
 
+from django.conf import settings
 from django.core.exceptions import ValidationError
 from django.core.validators import MaxValueValidator, MinValueValidator, RegexValidator
 from django.db import models
@@ -92,16 +93,30 @@ class Memory(models.Model):
 
     cache_topic = "tools"
 
-    url = models.CharField("node's URL", max_length=2000, blank=True, validators=[validate_url])
+    url = models.CharField(
+        "node's URL",
+        max_length=2000,
+        blank=True,
+        validators=[validate_url],
+        help_text="Such as http://127.0.0.1:8765. Leave it empty to turn memory off.",
+    )
     sealed_api_key = models.TextField(blank=True, editable=False)
-    source_entity = models.CharField(max_length=200, blank=True)
+    source_entity = models.CharField(
+        max_length=200,
+        blank=True,
+        help_text="Recorded as every fact's source. Default: agent:sotto.",
+    )
 
     class Meta:
         verbose_name_plural = "memory"
         default_permissions = ("view", "change")
 
     def __str__(self) -> str:
-        return "Memory"
+        return "Stigmem"
+
+    @classmethod
+    def is_on(cls) -> bool:
+        return bool(settings.STIGMEM_URL) or cls.objects.exclude(url="").exists()
 
 
 class Tool(Addressed):
@@ -145,9 +160,7 @@ class Tool(Addressed):
     timeout_seconds = models.FloatField(
         default=TIMEOUT_SECONDS, validators=[MinValueValidator(0.1), MaxValueValidator(86_400)]
     )
-    skills = models.ManyToManyField(
-        Skill, blank=True, related_name="tools", help_text="Offered whenever one of these fires."
-    )
+    skills = models.ManyToManyField(Skill, blank=True, related_name="tools")
 
     class Meta:
         ordering = ["name"]

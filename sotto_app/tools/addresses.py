@@ -45,7 +45,7 @@ class AddressPolicy:
         if listed or _is_public(ip) or (ip.is_loopback and self.loopback):
             return None
         kind = "loopback" if ip.is_loopback else "private"
-        return f"{host} is at a {kind} address. The operator must list it as allowed for tools."
+        return f"{host} is at a {kind} address. To allow it, list it in SOTTO_ALLOWED_NETWORKS."
 
 
 def _plain(host: str) -> str:

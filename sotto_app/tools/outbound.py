@@ -4,6 +4,7 @@ Each request has its own connection, so none is reused under another policy or e
 dropped idle connection can never leave it unclear whether a side effect happened.
 """
 
+import asyncio
 import codecs
 import socket
 from collections.abc import AsyncIterator, Mapping
@@ -11,6 +12,7 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass
 
 import aiohttp
+from aiohappyeyeballs import start_connection
 from yarl import URL
 
 from sotto_app.tools.addresses import AddressPolicy
@@ -83,6 +85,17 @@ async def open_request(
         raise ToolError(guard.refusal or f"Cannot connect to {host}: {error.os_error}") from None
     except aiohttp.ClientError as error:
         raise ToolError(f"The request to {host} failed ({type(error).__name__}).") from None
+
+
+async def connect(url: str, policy: AddressPolicy) -> None:
+    """Open a connection to the URL's host, and close it with nothing sent. Raises ToolError."""
+    host = host_of(url)
+    guard, loop = _Guard(policy, host), asyncio.get_running_loop()
+    try:
+        addresses = await loop.getaddrinfo(host, URL(url).port, type=socket.SOCK_STREAM)
+        (await start_connection(addresses, socket_factory=guard.open_socket)).close()
+    except (OSError, UnicodeError) as error:
+        raise ToolError(guard.refusal or f"Cannot connect to {host}: {error}") from None
 
 
 def host_of(url: str) -> str:

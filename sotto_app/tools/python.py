@@ -8,9 +8,6 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from pydantic import TypeAdapter, validate_call
-from pydantic_core import to_json
-
 from sotto_app.core.equipment import ToolSpec
 from sotto_app.core.messages import Json
 from sotto_app.tools.tool import MAX_RESULT_BYTES, TIMEOUT_SECONDS
@@ -37,6 +34,8 @@ class PythonTool:
 
         Arguments reach it as the types it declares, such as a date or a dataclass.
         """
+        from pydantic import validate_call
+
         spec = ToolSpec(function.__name__, inspect.getdoc(function) or "", _parameters(function))
         return cls(replace(spec, **spec_fields), validate_call(function))
 
@@ -47,10 +46,18 @@ class PythonTool:
         result = call() if inspect.iscoroutinefunction(self.function) else await _in_thread(call)
         if inspect.isawaitable(result):
             result = await result
-        return result if isinstance(result, str) else to_json(result, fallback=str).decode()
+        return result if isinstance(result, str) else _as_json(result)
+
+
+def _as_json(result: Any) -> str:
+    from pydantic_core import to_json
+
+    return to_json(result, fallback=str).decode()
 
 
 def _parameters(function: Any) -> Json:
+    from pydantic import TypeAdapter
+
     schema = TypeAdapter(function).json_schema()
     if schema.get("type") != "object":
         raise ValueError(f"{function.__name__} must take all of its arguments by name.")

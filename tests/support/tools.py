@@ -1,6 +1,28 @@
 """Registering a scripted server as a tool, and reading what a model was sent about tools."""
 
 import json
+import socket
+import subprocess
+import sys
+from contextlib import contextmanager
+
+from tests.support.environment import ROOT
+
+MCP_SCRIPT = str(ROOT / "tests/tools/mcp_server.py")
+
+
+@contextmanager
+def mcp_over_http():
+    """The URL of a server on the official SDK."""
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        number = listener.fileno()
+        with subprocess.Popen(
+            [sys.executable, MCP_SCRIPT, str(number)], pass_fds=[number]
+        ) as process:
+            try:
+                yield f"http://127.0.0.1:{listener.getsockname()[1]}/mcp"
+            finally:
+                process.kill()
 
 
 def add_tool(client, server, name="look", **fields):

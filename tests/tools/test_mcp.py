@@ -1,19 +1,16 @@
 import asyncio
 import itertools
 import logging
-import socket
-import subprocess
 import sys
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 
 from sotto_app.tools.addresses import AddressPolicy
 from sotto_app.tools.mcp import McpHttpServer, McpStdioServer, discover_tools
 from sotto_app.tools.tool import ToolError
+from tests.support.tools import MCP_SCRIPT, mcp_over_http
 
-SCRIPT = str(Path(__file__).with_name("mcp_server.py"))
 LOOPBACK = AddressPolicy(loopback=True)
 
 
@@ -23,19 +20,14 @@ def discover(server):
 
 @pytest.fixture(scope="module")
 def over_http():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        number = listener.fileno()
-        with subprocess.Popen([sys.executable, SCRIPT, str(number)], pass_fds=[number]) as process:
-            url = f"http://127.0.0.1:{listener.getsockname()[1]}/mcp?key=query-secret"
-            try:
-                yield discover(McpHttpServer(url, {"Authorization": "Bearer s3cret-1"}, LOOPBACK))
-            finally:
-                process.kill()
+    with mcp_over_http() as url:
+        headers = {"Authorization": "Bearer s3cret-1"}
+        yield discover(McpHttpServer(f"{url}?key=query-secret", headers, LOOPBACK))
 
 
 @pytest.fixture(scope="module")
 def over_stdio():
-    return discover(McpStdioServer(sys.executable, [SCRIPT], {"SHOP_KEY": "s3cret-2"}))
+    return discover(McpStdioServer(sys.executable, [MCP_SCRIPT], {"SHOP_KEY": "s3cret-2"}))
 
 
 @pytest.mark.parametrize("transport", ["over_http", "over_stdio"])

@@ -13,6 +13,7 @@ from django.core.management import BaseCommand, CommandError, call_command
 
 from sotto_app.services.first_start import ADMIN, Credentials, ensure_access, refuse_weak_secrets
 from sotto_app.services.skills.importing import import_skills_dir
+from sotto_app.services.tools.registration import register_declared
 from sotto_app.services.workers.supervisor import supervised_worker
 
 BACKLOG = 4096
@@ -38,6 +39,10 @@ class Command(BaseCommand):
         settings.ALLOWED_HOSTS.append(_in_url(host))
         call_command("migrate", verbosity=0, interactive=False, skip_checks=True)
         import_skills_dir()
+        try:
+            register_declared()
+        except ImproperlyConfigured as error:
+            raise CommandError(error) from None
         self.stdout.write(_welcome(host, port, ensure_access()))
         self.stdout.flush()
         # uvicorn raises the signal again at its end, which must not skip stopping the worker.

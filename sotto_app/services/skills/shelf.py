@@ -3,9 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
-from functools import lru_cache
-
-from django.conf import settings
+from functools import cached_property, lru_cache
 
 from sotto_app import models
 from sotto_app.services.cache import Cached
@@ -40,6 +38,15 @@ class Shelf:
         self._all_but = lru_cache(64)(frozenset(self.entries).difference)
         self.allowed = lru_cache(256)(self._allowed)
 
+    @cached_property
+    def by_tool(self) -> dict[str, list[str]]:
+        """The skills whose `allowed-tools` names each tool."""
+        skills: dict[str, list[str]] = {}
+        for name, entry in self.entries.items():
+            for tool in tools_in(entry.skill.frontmatter):
+                skills.setdefault(tool, []).append(name)
+        return skills
+
     def _allowed(self, model: str | None, key_id: int | None) -> frozenset[str] | None:
         """The names that may fire, or None for all. Callers with the same limits share one set."""
         barred = tuple(e.skill.name for e in self._limited if not e.admits(model, key_id))
@@ -49,7 +56,7 @@ class Shelf:
 def lacks_memory(skill: Skill) -> bool:
     """Whether this is the starter skill for the memory tools, where those are not set up."""
     is_starter = skill.name == "memory" and "assert_fact" in tools_in(skill.frontmatter)
-    return is_starter and not settings.STIGMEM_URL
+    return is_starter and not models.Memory.is_on()
 
 
 class _Loader:

@@ -3,9 +3,10 @@
 These functions import large libraries, so the event loop calls them in a thread.
 """
 
+import sys
 from dataclasses import replace
 from importlib import import_module
-from typing import TYPE_CHECKING
+from pathlib import Path
 
 from django.conf import settings
 from django.utils.module_loading import import_string
@@ -15,13 +16,11 @@ from sotto_app.models.fields import unseal
 from sotto_app.tools import mcp
 from sotto_app.tools.addresses import AddressPolicy
 from sotto_app.tools.http import HttpTool
+from sotto_app.tools.python import PythonTool
 from sotto_app.tools.stigmem.node import DEFAULT_SOURCE, StigmemNode
 from sotto_app.tools.stigmem.tools import StigmemTool, stigmem_tools
 from sotto_app.tools.tool import Tool as BoundTool
 from sotto_app.tools.tool import ToolError
-
-if TYPE_CHECKING:
-    from sotto_app.tools.python import PythonTool
 
 
 def bind(tool: Tool, memory: Memory | None, policy: AddressPolicy) -> BoundTool:
@@ -33,7 +32,7 @@ def bind(tool: Tool, memory: Memory | None, policy: AddressPolicy) -> BoundTool:
 
 def _of_its_kind(
     tool: Tool, memory: Memory | None, policy: AddressPolicy
-) -> "HttpTool | mcp.McpTool | PythonTool | StigmemTool":
+) -> HttpTool | mcp.McpTool | PythonTool | StigmemTool:
     if tool.server:
         return mcp.McpTool(tool.spec, bind_server(tool.server, policy), tool.source_name)
     if tool.kind == Tool.Kind.PYTHON:
@@ -53,12 +52,12 @@ def bind_server(server: McpServer, policy: AddressPolicy) -> mcp.McpServer:
     return mcp.McpStdioServer(**settings.SOTTO_MCP_SERVERS[server.name])
 
 
-def python_tool(path: str) -> "PythonTool":
+def python_tool(path: str) -> PythonTool:
     """The path is checked against the settings, so that no row can name code to run."""
-    from sotto_app.tools.python import PythonTool
-
     if path not in settings.SOTTO_PYTHON_TOOLS:
         raise ToolError(f"'{path}' is not in this process's SOTTO_PYTHON_TOOLS.")
+    if (here := str(Path.cwd())) not in sys.path:
+        sys.path.append(here)  # A module beside `.env` needs no installing, and shadows nothing.
     try:
         return PythonTool.from_function(import_string(path))
     except Exception as error:  # Importing runs the operator's own code.
