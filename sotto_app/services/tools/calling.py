@@ -3,16 +3,20 @@
 import asyncio
 from functools import cache
 from importlib import import_module
+from uuid import uuid4
 
 from sotto_app.core.equipment import ToolResult
 from sotto_app.core.turns import Call
 from sotto_app.models import Memory, Tool
 from sotto_app.models.fields import UnreadableSecret
+from sotto_app.models.tools import BUILT_IN_NAMES
 from sotto_app.runtime import demo
 from sotto_app.services.runs.planned import PlannedRun
 from sotto_app.services.tools.binding import bind
-from sotto_app.services.tools.policy import address_policy
+from sotto_app.services.tools.policy import address_policy, listens_on_loopback
+from sotto_app.services.tools.skill_tools import skill_tool
 from sotto_app.services.tools.toolbox import toolbox, why_off
+from sotto_app.tools.python import PythonTool
 from sotto_app.tools.running import run_tool
 from sotto_app.tools.tool import Tool as BoundTool
 from sotto_app.tools.tool import ToolError
@@ -28,11 +32,21 @@ async def call_tool(run: PlannedRun, call: Call, idempotency_key: str) -> ToolRe
     return await run_tool(tool, call.approved_arguments, idempotency_key)
 
 
+def try_tool(tool: Tool, arguments: str) -> ToolResult:
+    """A real call, outside any run. A disabled tool can be tried before it is turned on."""
+    try:
+        bound = bind(tool, toolbox.now().memory, address_policy(listens_on_loopback()))
+    except (ToolError, UnreadableSecret) as error:
+        return ToolResult.error(str(error))
+    return asyncio.run(run_tool(bound, arguments, f"try-{uuid4().hex}"))
+
+
 def _tool_for(run: PlannedRun, call: Call, tool: Tool | None, memory: Memory | None) -> BoundTool:
     _load_argument_checkers()
-    if tool is None and run.plan.server_tool(call.name) == demo.TOOL:
-        from sotto_app.tools.python import PythonTool
-
+    planned = run.plan.server_tool(call.name)
+    if planned and call.name in BUILT_IN_NAMES:
+        return skill_tool(planned, run.plan)
+    if tool is None and planned == demo.TOOL:
         return PythonTool(demo.TOOL, demo.count_words)
     if tool is None:
         raise ToolError("It has been removed since this run began.")

@@ -2,11 +2,13 @@
 
 from collections.abc import Sequence
 
-from sotto_app.core.equipment import SkillChoice, SkillUse, ToolSpec
+from sotto_app.core.equipment import NearMiss, SkillChoice, SkillUse, ToolSpec
 from sotto_app.core.errors import RequestError
+from sotto_app.models.tools import BUILT_IN_NAMES
 from sotto_app.runtime import demo
 from sotto_app.services.keys import Caller
 from sotto_app.services.routing import PublicModel
+from sotto_app.services.tools.skill_tools import skill_tool_specs
 from sotto_app.services.tools.toolbox import Toolbox, toolbox, why_off
 
 
@@ -18,13 +20,16 @@ async def offer_tools(
     They go by name, so that the same tools always make the same prefix for a provider to cache.
     """
     offered = _built_in(model)
-    if named or model.tools or skills.fired:
+    if named or model.tools or model.skill_tools or skills.fired:
         box = await toolbox.get()
         for name in named:
             _check_named(name, box, offered, caller)
         wanted = [*named, *model.tools, *await _of_skills(skills.fired, box)]
         offered |= {name: box.specs[name] for name in wanted if name in box.specs}
-    return tuple(offered[name] for name in sorted(offered) if caller.may_use_tool(name))
+    specs = [offered[name] for name in sorted(offered)]
+    if model.skill_tools:
+        specs += await _for_reading(skills, box)
+    return tuple(spec for spec in specs if caller.may_use_tool(spec.name))
 
 
 def _built_in(model: PublicModel) -> dict[str, ToolSpec]:
@@ -37,7 +42,9 @@ def _check_named(name: str, box: Toolbox, built_in: dict[str, ToolSpec], caller:
         raise RequestError(message, 403, param="server_tools", code="tool_not_allowed")
     if name in box.specs or name in built_in:
         return
-    if tool := box.tools.get(name):
+    if name in BUILT_IN_NAMES:
+        message = f"'{name}' is built in. It is turned on for a model, in the admin."
+    elif tool := box.tools.get(name):
         message = f"The server-side tool '{name}' cannot be used. {why_off(tool)}"
     else:
         message = f"There is no server-side tool named '{name[:100]}'. The admin lists them."
@@ -45,4 +52,13 @@ def _check_named(name: str, box: Toolbox, built_in: dict[str, ToolSpec], caller:
 
 
 async def _of_skills(fired: Sequence[SkillUse], box: Toolbox) -> list[str]:
-    return [name for skill in fired for name in box.by_skill.get(skill.name, ())]
+    names: list[str] = []
+    for skill in fired if box.specs else ():
+        names += [*box.by_skill.get(skill.name, ()), *(await box.kit(skill)).tools]
+    return names
+
+
+async def _for_reading(skills: SkillChoice, box: Toolbox) -> list[ToolSpec]:
+    within_reach: list[SkillUse | NearMiss] = [*skills.fired, *skills.near_misses]
+    files = {skill.name: (await box.kit(skill)).files for skill in within_reach}
+    return skill_tool_specs(skills, files)

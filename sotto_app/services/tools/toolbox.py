@@ -5,9 +5,19 @@ from dataclasses import dataclass, field
 
 from django.conf import settings
 
-from sotto_app.core.equipment import ToolSpec
+from sotto_app.core.equipment import NearMiss, SkillUse, ToolSpec
 from sotto_app.models import Memory, Tool
 from sotto_app.services.cache import Cached
+from sotto_app.services.database import in_thread
+from sotto_app.services.skills.reading import allowed_tools, skill_files
+
+
+@dataclass(frozen=True, slots=True)
+class SkillKit:
+    """What a version of a skill brings beside its text."""
+
+    tools: list[str]  # as its `allowed-tools` names them
+    files: list[str]
 
 
 @dataclass(frozen=True, slots=True)
@@ -16,8 +26,18 @@ class Toolbox:
     specs: dict[str, ToolSpec]  # of the tools that can be offered
     by_skill: dict[str, list[str]]
     memory: Memory | None
-    # What `allowed-tools` says, by a skill's name and version. Filled as skills fire.
-    named_by_skill: dict[tuple[str, int | None], list[str]] = field(default_factory=dict)
+    _kits: dict[tuple[str, int | None], SkillKit] = field(default_factory=dict)
+
+    async def kit(self, skill: SkillUse | NearMiss) -> SkillKit:
+        """Read once for each version, when a request first needs it."""
+        key = (skill.name, skill.version)
+        if key not in self._kits:
+            self._kits[key] = await in_thread(_read_kit, *key)
+        return self._kits[key]
+
+
+def _read_kit(name: str, version: int | None) -> SkillKit:
+    return SkillKit(allowed_tools(name, version), skill_files(name, version))
 
 
 def why_off(tool: Tool) -> str | None:
