@@ -2,51 +2,69 @@
 
 import asyncio
 import json
-import socket
-import subprocess
-import time
+import sqlite3
 import uuid
+from contextlib import closing
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 
 from sotto_app.tools.running import run_tool
 from sotto_app.tools.stigmem.node import StigmemNode
 from sotto_app.tools.stigmem.tools import stigmem_tools
-from sotto_app.tools.tool import ToolError
+from tests.support.environment import SHARED, eventually, free_port
+from tests.support.servers import Process
 
 pytestmark = pytest.mark.shared
 
-LAUNCHER = Path("../shared/real/stigmem-node")
 SOURCE = "agent:sotto-test"
+KEY = "a-key-of-sixteen-or-more"
+
+with_and_without_auth = pytest.mark.parametrize("node", ["open", "auth"], indirect=True)
 
 
-@pytest.fixture(scope="module", params=[None, "a-key-of-sixteen-or-more"], ids=["open", "auth"])
-def node(request, tmp_path_factory):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    data = tmp_path_factory.mktemp("stigmem")
-    command = [LAUNCHER, str(port), data, *(["--key", request.param] if request.param else [])]
-    node = StigmemNode(f"http://127.0.0.1:{port}/", request.param, SOURCE)
-    with (
-        (data / "log").open("w") as log,
-        subprocess.Popen(command, stdout=log, stderr=log) as child,
-    ):
-        try:
-            while not is_up(node):
-                assert child.poll() is None, (data / "log").read_text()
-                time.sleep(0.2)
-            yield node
-        finally:
-            child.terminate()
+@pytest.fixture(scope="module")
+def nodes(tmp_path_factory):
+    """Two nodes over one database. Checking a key is slow by design, so bulk goes in without."""
+    data, ports, started = tmp_path_factory.mktemp("stigmem"), [free_port(), free_port()], []
 
+    def start(port, *options):
+        command = [SHARED / "real" / "stigmem-node", str(port), data, *options]
+        started.append(Process(command, data / f"{port}.log"))
 
-def is_up(node):
     try:
-        return asyncio.run(node.request("GET", "/healthz"))
-    except ToolError:
-        return False
+        start(ports[0], "--key", KEY)
+        registered = data / ".key-registered"  # by then the database has its tables
+        eventually(lambda: registered.exists() or started[0].popen.poll() is not None, 600)
+        start(ports[1])
+        urls = [f"http://127.0.0.1:{port}/" for port in ports]
+        for process, url in zip(started, urls, strict=True):
+            process.wait_for(f"{url}healthz")
+        # SQLite writes its log back to disk whenever the last connection closes.
+        with closing(sqlite3.connect(data / "stigmem.db")) as keeps_it_open:
+            keeps_it_open.execute("SELECT count(*) FROM facts").fetchall()
+            yield {
+                "auth": StigmemNode(urls[0], KEY, SOURCE),
+                "open": StigmemNode(urls[1], None, SOURCE),
+            }
+    finally:
+        for process in started:
+            process.kill()
+
+
+@pytest.fixture
+def node(request, nodes):
+    return nodes[getattr(request, "param", "open")]
+
+
+def numbered_facts(node, relations, scope):
+    """A new entity, whose nth fact has the value n."""
+    entity = f"user:{uuid.uuid4()}"
+    for number, relation in enumerate(relations):
+        fact = {"entity": entity, "relation": relation, "scope": scope, "source": SOURCE}
+        value = {"type": "number", "v": number}
+        asyncio.run(node.request("POST", "/v1/facts", fact | {"value": value}))
+    return entity
 
 
 class Memory:
@@ -98,6 +116,19 @@ def memory(node):
 def test_a_value_of_each_type_reads_back(memory, kind, v):
     memory.tell(v, kind)
     assert memory.values() == [v]
+
+
+@with_and_without_auth
+def test_all_five_tools_take_a_fact_through_a_contradiction_and_back(memory):
+    cursor = memory.call("subscribe_scope", scope="company")["cursor"]
+    old, new = memory.tell("Oslo", source="agent:ceo"), memory.tell("Rome")
+    [finding] = memory.call("lint_scope", scope="company", entity=memory.entity)["findings"]
+    assert finding["conflict_id"] == new["conflicts"][0]["conflict_id"]
+    assert memory.resolve(new, winning_fact_id=old["id"])["conflict_status"] == "resolved"
+    [fact] = memory.facts()
+    assert (fact["value"]["v"], fact["source"], fact["contradicted"]) == ("Oslo", SOURCE, False)
+    feed = memory.call("subscribe_scope", scope="company", cursor=cursor)
+    assert [fact["value"]["v"] for fact in feed["facts"]] == ["Oslo", "Rome"]
 
 
 def test_the_source_is_the_configured_one_and_the_scope_defaults_to_company(memory):
@@ -210,35 +241,40 @@ def test_a_subscription_starts_now_and_delivers_each_fact_once_in_order(memory):
     assert seen == list(range(30))
 
 
-def test_300_facts_come_in_pages_of_20_with_none_lost_or_repeated(memory):
-    for number in range(300):
-        memory.tell(number, "number", relation=f"list:{number}")
-    pages = []
-    for page in memory.pages(entity=memory.entity, limit=20):
+@pytest.fixture(scope="module")
+def long_list(nodes):
+    return numbered_facts(nodes["open"], [f"list:{number}" for number in range(300)], "company")
+
+
+@with_and_without_auth
+def test_300_facts_come_in_pages_of_20_with_none_lost_or_repeated(memory, long_list):
+    memory.entity, pages = long_list, []
+    for page in memory.pages(entity=long_list, limit=20):
         pages.append(page)
-        memory.tell(0, "number", relation="list:0", confidence=1 / (len(pages) + 1))
+        if len(pages) == 12:  # A fact that is still to come changes in the meantime.
+            memory.tell(0, "number", relation="list:0", confidence=0.5)
     assert [(len(page["facts"]), page["incomplete"]) for page in pages] == [(20, False)] * 15
     assert [f["value"]["v"] for page in pages for f in page["facts"]] == list(range(300))[::-1]
 
 
-def test_what_the_node_cannot_give_whole_is_marked_incomplete(memory):
-    start = memory.call("subscribe_scope", scope="team")["cursor"]
-    for number in range(24):  # Each conflict adds two records, so these make 576.
-        memory.tell(number, "number", scope="team")
-    assert memory.call("query_facts", scope="team")["incomplete"]
-    assert memory.call("subscribe_scope", scope="team", cursor=start)["incomplete"]
-    assert not memory.call("query_facts", entity=memory.entity)["incomplete"]
+@pytest.fixture(scope="module")
+def overflow(nodes):
+    """An entity with an old conflict, and one with 528 newer ones. It spoils later tests."""
+    quiet = numbered_facts(nodes["open"], ["profile:city"] * 2, "company")
+    return quiet, numbered_facts(nodes["open"], ["profile:city"] * 33, "team")
 
 
-def test_a_conflict_too_old_for_the_node_to_list_marks_the_result_incomplete(memory, node):
-    memory.tell("Oslo")
-    memory.tell("Rome")
-    busy = Memory(node)
-    for number in range(33):  # 528 conflicts
-        busy.tell(number, "number", scope="team")
-    assert "lint_scope" in memory.call("query_facts", entity=memory.entity)["notice"]
+@with_and_without_auth
+def test_what_the_node_cannot_give_whole_is_marked_incomplete(memory, overflow):
+    quiet, busy = overflow
+    assert "older facts" in memory.call("query_facts", scope="team")["notice"]
+    assert memory.call("subscribe_scope", scope="team", cursor="2020-01-01")["incomplete"]
+    assert not memory.call("query_facts", entity=busy)["incomplete"]
+    old = memory.call("query_facts", entity=quiet)
+    assert old["incomplete"] and "lint_scope" in old["notice"]
 
 
+@with_and_without_auth
 def test_a_missing_key_is_named_when_the_node_wants_one(node):
     result = Memory(replace(node, api_key=None)).call("query_facts", entity="user:nobody")
     assert ("API key" in result.get("error", "")) == bool(node.api_key)
