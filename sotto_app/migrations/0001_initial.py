@@ -163,13 +163,21 @@ class Migration(migrations.Migration):
                     "url",
                     models.CharField(
                         blank=True,
+                        help_text="Such as http://127.0.0.1:8765. Leave it empty to turn memory off.",
                         max_length=2000,
                         validators=[sotto_app.models.tools.validate_url],
                         verbose_name="node's URL",
                     ),
                 ),
                 ("sealed_api_key", models.TextField(blank=True, editable=False)),
-                ("source_entity", models.CharField(blank=True, max_length=200)),
+                (
+                    "source_entity",
+                    models.CharField(
+                        blank=True,
+                        help_text="Recorded as every fact's source. Default: agent:sotto.",
+                        max_length=200,
+                    ),
+                ),
             ],
             options={
                 "verbose_name_plural": "memory",
@@ -891,12 +899,7 @@ class Migration(migrations.Migration):
                 ),
                 (
                     "skills",
-                    models.ManyToManyField(
-                        blank=True,
-                        help_text="Offered whenever one of these fires.",
-                        related_name="tools",
-                        to="sotto_app.skill",
-                    ),
+                    models.ManyToManyField(blank=True, related_name="tools", to="sotto_app.skill"),
                 ),
             ],
             options={
