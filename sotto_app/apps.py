@@ -1,4 +1,5 @@
 from django.apps import AppConfig
+from django.db.models.signals import post_migrate
 
 
 class SottoConfig(AppConfig):
@@ -7,5 +8,7 @@ class SottoConfig(AppConfig):
 
     def ready(self) -> None:
         from sotto_app.services import cache
+        from sotto_app.services.review.groups import create_groups
 
         cache.watch(self.get_models())
+        post_migrate.connect(create_groups, self)

@@ -203,5 +203,6 @@ UNFOLD = {
     "SITE_SYMBOL": "graphic_eq",
     "SITE_URL": None,
     "STYLES": ["/static/sotto/sotto.css"],
+    "DASHBOARD_CALLBACK": "sotto_app.admin.review.home.home",
     "SIDEBAR": {"navigation": "sotto_app.admin.navigation.sidebar"},
 }

@@ -13,7 +13,9 @@ class Page(NamedTuple):
     permission: str
 
 
-REVIEW: list[Page] = []
+REVIEW: list[Page] = [
+    Page("Runs", "forum", "sotto_app_run_changelist", "sotto_app.view_run"),
+]
 
 SKILLS_AND_TOOLS: list[Page] = [
     Page("Skills", "auto_stories", "sotto_app_skill_changelist", "sotto_app.view_skill"),

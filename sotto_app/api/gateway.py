@@ -8,6 +8,7 @@ from sotto_app.api.openai import handler
 from sotto_app.api.openai.handler import Receive, Scope, Send
 from sotto_app.models.fields import storable
 from sotto_app.services import database, totals, upstreams
+from sotto_app.services.review import indexing
 from sotto_app.services.runs.foreground import open_runs
 from sotto_app.services.runs.keeper import keeping
 from sotto_app.services.skills.selection import warm_up
@@ -40,7 +41,7 @@ async def _lifespan(receive: Receive, send: Send) -> None:
     gc.freeze()
     gc.set_threshold(20_000, 20, 20)
     await send({"type": "lifespan.startup.complete"})
-    async with keeping(open_runs):
+    async with keeping(open_runs), indexing.keeping_up(indexing.WEB_BACKLOG):
         await warm_up()
         await receive()
     await upstreams.close()

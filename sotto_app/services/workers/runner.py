@@ -13,6 +13,7 @@ from sotto_app.models import Run
 from sotto_app.services import database, upstreams, webhooks
 from sotto_app.services.database import DatabaseDown
 from sotto_app.services.evaluations.pickup import Pickup
+from sotto_app.services.review import indexing
 from sotto_app.services.runs import leases
 from sotto_app.services.runs.journal import Journal
 from sotto_app.services.runs.keeper import keeping
@@ -54,7 +55,7 @@ class Runner:
     async def serve(self) -> None:
         """Work until `stop`, and then hand every run back."""
         self._loop = asyncio.get_running_loop()
-        async with keeping(self._journals):
+        async with keeping(self._journals), indexing.keeping_up():
             await asyncio.gather(
                 self._repeat(self._take_runs, self._poll_seconds, self._wake),
                 self._repeat(self._send_webhooks, self._poll_seconds / 2, self._stopping),

@@ -1,0 +1,45 @@
+"""The pages that read runs: the list, a run, and the home page."""
+
+from collections.abc import Callable
+from typing import Any
+
+from django.contrib import admin
+from django.contrib.auth.decorators import permission_required
+from django.http import HttpRequest
+from django.urls import URLPattern, path
+
+from sotto_app.admin.review import actions, run_list, run_page
+from sotto_app.models import Run
+
+
+@admin.register(Run)
+class RunAdmin(admin.ModelAdmin):
+    """None of Django's forms is served, so nothing can edit a run or its steps."""
+
+    def get_urls(self) -> list[URLPattern]:
+        def page(route: str, view: Callable[..., Any], name: str, *more: str) -> URLPattern:
+            needed = [f"sotto_app.{permission}" for permission in ("view_run", *more)]
+            guarded = permission_required(needed, raise_exception=True)(view)
+            return path(route, self.admin_site.admin_view(guarded), name=f"sotto_app_run_{name}")
+
+        return [
+            page("", run_list.run_list, "changelist"),
+            page("export/", run_list.export, "export"),
+            page("<uuid:id>/", run_page.run_page, "change"),
+            page("<uuid:id>/change/", run_page.run_page, "stock_address"),
+            page("<uuid:id>/live/", run_page.live, "live"),
+            page("<uuid:id>/conversation/", run_page.conversation, "conversation"),
+            page("<uuid:id>/messages/", run_page.messages, "messages"),
+            page("<uuid:id>/steps/<int:position>/", run_page.whole_step, "step"),
+            page("<uuid:id>/steps/<int:position>/request/", run_page.upstream_request, "request"),
+            page("<uuid:id>/neighbour/<slug:side>/", run_list.neighbour, "neighbour"),
+            page("<uuid:id>/rate/", actions.rate, "rate", "add_rating"),
+            page("<uuid:id>/decide/", actions.decide, "decide", "change_run"),
+            page("<uuid:id>/cancel/", actions.cancel, "cancel", "change_run"),
+        ]
+
+    def has_add_permission(self, request: HttpRequest) -> bool:
+        return False
+
+    def has_delete_permission(self, request: HttpRequest, obj: Run | None = None) -> bool:
+        return False

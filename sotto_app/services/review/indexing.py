@@ -1,0 +1,80 @@
+"""Adding runs that have ended to the search index and the tallies, away from the request path.
+
+A worker does this whenever a batch has gathered. A page that reads either does the last few
+itself, so it shows a run that ended a moment ago.
+"""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from time import monotonic
+from uuid import UUID
+
+from django.db import transaction
+from django.db.models import Exists, OuterRef, QuerySet
+
+from sotto_app.models import Revision, Run, UnindexedRun
+from sotto_app.services import database
+from sotto_app.services.review import search, tallies
+
+logger = logging.getLogger(__name__)
+
+BATCH = 200  # Traces wait for SQLite's one write lock while a batch is written.
+# A web process has requests to serve, so it steps in only when no worker is keeping up.
+WEB_BACKLOG = 10 * BATCH
+PAUSE_SECONDS = 1
+READERS_SECONDS = 5
+
+
+def catch_up(seconds: float = READERS_SECONDS) -> None:
+    """Index what waits, the oldest first, for at most about this long."""
+    deadline = monotonic() + seconds
+    while ids := list(_waiting()[:BATCH]):
+        _index(ids)
+        if len(ids) < BATCH or monotonic() > deadline:
+            return
+
+
+def is_behind(runs: int = BATCH) -> bool:
+    return bool(_waiting()[runs - 1 : runs])
+
+
+@asynccontextmanager
+async def keeping_up(backlog: int = BATCH) -> AsyncIterator[None]:
+    """Meanwhile, catch up whenever this many runs wait."""
+    task = asyncio.create_task(_keep_up(backlog))
+    try:
+        yield
+    finally:
+        task.cancel()
+
+
+async def _keep_up(backlog: int) -> None:
+    while True:
+        await asyncio.sleep(PAUSE_SECONDS)
+        try:
+            if await database.in_thread(is_behind, backlog):
+                await database.in_thread(catch_up, PAUSE_SECONDS)
+        except database.DatabaseDown:
+            continue
+        except Exception:
+            logger.exception("Runs could not be indexed")
+
+
+def _waiting() -> "QuerySet[UnindexedRun, UUID]":
+    unfinished = Run.objects.filter(id=OuterRef("run"), status__in=Run.UNFINISHED)
+    ended = UnindexedRun.objects.filter(~Exists(unfinished)).order_by("run_id")
+    return ended.values_list("run", flat=True)
+
+
+def _index(ids: list[UUID]) -> None:
+    documents = search.documents_of(ids)
+    with transaction.atomic():
+        # One process at a time, since a tally is read, added to and written back.
+        Revision.objects.select_for_update().get_or_create(topic="indexing")
+        waiting = UnindexedRun.objects.filter(run__in=ids)
+        if still := sorted(waiting.select_for_update().values_list("run", flat=True)):
+            search.add({id: documents[id] for id in still})
+            tallies.add(still)
+            waiting.delete()
