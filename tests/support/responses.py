@@ -12,6 +12,7 @@ ITEM_ORDERS = {
     "message": f"(content_part.added ({_TEXT.format('output_text')}|{_TEXT.format('refusal')})"
     "content_part.done )+",
     "function_call": _TEXT.format("function_call_arguments"),
+    "custom_tool_call": _TEXT.format("custom_tool_call_input"),
     "mcp_call": "",
 }
 
@@ -53,12 +54,13 @@ class Response:
 
     @property
     def calls(self):
-        return [item for item in self.output if item["type"] == "function_call"]
+        return [item for item in self.output if "call_id" in item]
 
 
 def text_in(item):
     parts = item.get("summary") or item.get("content") or []
-    return item.get("arguments") or "".join(p.get("text", p.get("refusal")) for p in parts)
+    called = item.get("arguments") or item.get("input")
+    return called or "".join(p.get("text", p.get("refusal")) for p in parts)
 
 
 def result(call_id, output):

@@ -10,12 +10,12 @@ from uuid import UUID
 
 from sotto_app.api.openai.responses.ids import run_of_item
 from sotto_app.api.openai.responses.parts import as_content, read_parts, texts_of
+from sotto_app.api.openai.responses.tools import function_of
 from sotto_app.core import fields
 from sotto_app.core.errors import RequestError
 from sotto_app.core.messages import Json, Message
 
 ROLES = ("user", "assistant", "system", "developer")
-KINDS = ("message", "reasoning", "function_call", "function_call_output", "mcp_call")
 SEE_BELOW = "The result is attached to the next message."
 
 
@@ -55,7 +55,7 @@ class Conversation:
                 self._call(call, self._turn())
 
     def add(self, item: Json, at: str) -> None:
-        match fields.one_of(item, "type", KINDS, at) or "message":
+        match fields.optional(item, "type", str, at) or "message":
             case "message":
                 self._add_message(item, at)
             case "reasoning":
@@ -63,12 +63,14 @@ class Conversation:
                 self._turn().thoughts += texts_of(
                     read_parts(item, name, at) if item.get(name) else []
                 )
-            case "function_call":
+            case "function_call" | "custom_tool_call":
                 self._add_call(item, at)
-            case "function_call_output":
+            case "function_call_output" | "custom_tool_call_output":
                 self._add_result(item, at)
-            case "mcp_call" if not run_of_item(item.get("id")):  # Sotto restores its own calls.
-                raise fields.invalid(f"{at}type", "is 'mcp_call', a hosted tool that Sotto lacks")
+            case "mcp_call" if run_of_item(item.get("id")):
+                pass  # Sotto restores its own calls from the stored run.
+            case kind:
+                raise fields.invalid(f"{at}type", f"is '{kind[:100]}', which Sotto does not take")
 
     def messages(self) -> list[Message]:
         for call_id in self._unanswered:
@@ -104,8 +106,7 @@ class Conversation:
             texts.append(f"\n\n{text}" if texts and not text.startswith("\n") else text)
 
     def _add_call(self, item: Json, at: str) -> None:
-        id, name = (fields.required(item, each, str, at) for each in ("call_id", "name"))
-        function = {"name": name, "arguments": fields.optional(item, "arguments", str, at) or "{}"}
+        id, function = fields.required(item, "call_id", str, at), function_of(item, at)
         # Some clients put each of a turn's parallel calls beside its own result.
         run_id = run_of_item(item.get("id"))
         turn = self._turn_of_run.get(run_id) if run_id else None

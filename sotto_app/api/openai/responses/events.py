@@ -17,6 +17,11 @@ _PART_EVENTS = {
     "reasoning": ("summary", "response.reasoning_summary_part"),
     "message": ("content", "response.content_part"),
 }
+# For each kind of call: the field with its text, and the name of its events.
+_CALL_EVENTS = {
+    "function_call": ("arguments", "response.function_call_arguments"),
+    "custom_tool_call": ("input", "response.custom_tool_call_input"),
+}
 
 
 class EventWriter:
@@ -81,10 +86,10 @@ class EventWriter:
         self._add(item)
         if item["type"] in _PART_EVENTS:
             self._write_parts(item, 0)
-        elif item["type"] == "function_call":
-            place, name = self._place(item), "response.function_call_arguments"
-            self.event(f"{name}.delta", place | {"delta": item["arguments"]})
-            self.event(f"{name}.done", place | {key: item[key] for key in ("name", "arguments")})
+        elif item["type"] in _CALL_EVENTS:
+            place, (field, name) = self._place(item), _CALL_EVENTS[item["type"]]
+            self.event(f"{name}.delta", place | {"delta": item[field]})
+            self.event(f"{name}.done", place | {key: item[key] for key in ("name", field)})
         self._done(item)
 
     def _place(self, item: Json) -> Json:
@@ -94,8 +99,8 @@ class EventWriter:
         empty: Json = {"status": "in_progress"} if "status" in item else {}
         if item["type"] in _PART_EVENTS:
             empty[_PART_EVENTS[item["type"]][0]] = []
-        elif item["type"] == "function_call":
-            empty["arguments"] = ""
+        elif item["type"] in _CALL_EVENTS:
+            empty[_CALL_EVENTS[item["type"]][0]] = ""
         body = {"output_index": len(self.output), "item": item | empty}
         self.event("response.output_item.added", body)
 

@@ -41,4 +41,4 @@ def _items(run_id: UUID, place: str, message: Message) -> Iterator[Json]:
     elif content:
         yield items.message_item(id, content)
     for number, call in enumerate(message.get("tool_calls", ())):
-        yield items.call_item(item_id("fc", run_id, f"{place}_{number}"), call)
+        yield items.call_item(item_id("fc", run_id, f"{place}_{number}"), call, {})

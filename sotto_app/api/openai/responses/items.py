@@ -1,13 +1,15 @@
 """Output items, from a run's outcome and its steps."""
 
 from collections.abc import Iterable, Iterator
-from uuid import UUID
 
 from sotto_app.api.openai.responses.ids import item_id
+from sotto_app.api.openai.responses.tools import as_declared
 from sotto_app.core.messages import Json
 from sotto_app.core.outcome import Choice, Outcome
 from sotto_app.core.steps import Step
+from sotto_app.models import Run
 from sotto_app.services.keys import Caller
+from sotto_app.services.runs.planned import PlannedRun
 from sotto_app.services.runs.stored import StoredRun
 
 INCOMPLETE = {"length": "max_output_tokens", "content_filter": "content_filter"}
@@ -31,22 +33,19 @@ def message_item(id: str, text: str, choice: Choice | None = None) -> Json:
     return {"id": id, "type": "message", "role": "assistant", "status": status, "content": content}
 
 
-def call_item(id: str, call: Json, status: str = "completed") -> Json:
-    described = {"id": id, "type": "function_call", "status": status, "call_id": call["id"]}
-    return described | {name: call["function"][name] for name in ("name", "arguments")}
+def call_item(id: str, call: Json, aliases: dict[str, Json]) -> Json:
+    declared = as_declared(call["function"], aliases)
+    return {"id": id, "status": "completed", "call_id": call["id"], **declared}
 
 
-def call_items(run_id: UUID, choice: Choice) -> list[Json]:
-    """If the reply was cut off, it was so in its last call."""
-    last = len(choice.calls) - 1
-    return [
-        call_item(
-            item_id("fc", run_id, n),
-            call.as_openai(),
-            _status(choice) if n == last else "completed",
-        )
-        for n, call in enumerate(choice.calls)
+def call_items(run: Run | PlannedRun, choice: Choice) -> list[Json]:
+    calls = [
+        call_item(item_id("fc", run.id, number), call.as_openai(), run.details["aliases"])
+        for number, call in enumerate(choice.calls)
     ]
+    if calls:  # If the reply was cut off, it was so in its last call.
+        calls[-1]["status"] = _status(choice)
+    return calls
 
 
 def has_message(choice: Choice) -> bool:
@@ -55,14 +54,16 @@ def has_message(choice: Choice) -> bool:
     return bool(choice.content or "refusal" in choice.extras or silent)
 
 
-def outcome_items(run_id: UUID, outcome: Outcome, with_reasoning: bool = True) -> list[Json]:
+def outcome_items(
+    run: Run | PlannedRun, outcome: Outcome, with_reasoning: bool = True
+) -> list[Json]:
     items = []
     for choice in outcome.choices:
         if with_reasoning and choice.thinking:
-            items.append(reasoning_item(item_id("rs", run_id, 0), choice.reasoning))
+            items.append(reasoning_item(item_id("rs", run.id, 0), choice.reasoning))
         if has_message(choice):
-            items.append(message_item(item_id("msg", run_id, 0), choice.content, choice))
-        items += call_items(run_id, choice)
+            items.append(message_item(item_id("msg", run.id, 0), choice.content, choice))
+        items += call_items(run, choice)
     return items
 
 
@@ -100,7 +101,7 @@ def stored_items(stored: StoredRun, caller: Caller) -> list[Json]:
         items += progress.of(stored.steps)
         with_reasoning &= not progress.has_thinking
     if stored.has_ended and (outcome := stored.outcome()):
-        items += outcome_items(stored.run.id, outcome, with_reasoning)
+        items += outcome_items(stored.run, outcome, with_reasoning)
     return items
 
 

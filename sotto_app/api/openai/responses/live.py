@@ -2,7 +2,6 @@
 
 from collections import Counter
 from contextlib import aclosing
-from uuid import UUID
 
 from sotto_app.api.openai.replies import Frames, StreamFailure, failure_reply
 from sotto_app.api.openai.responses import items, resource
@@ -13,6 +12,7 @@ from sotto_app.core.events import AnswerDelta, Done, ThinkingDelta
 from sotto_app.core.messages import Json
 from sotto_app.core.outcome import Choice, Outcome
 from sotto_app.runtime.loop import Events
+from sotto_app.services.runs.planned import PlannedRun
 
 _PREFIXES: dict[type, str] = {ThinkingDelta: "rs", AnswerDelta: "msg"}
 
@@ -20,8 +20,8 @@ _PREFIXES: dict[type, str] = {ThinkingDelta: "rs", AnswerDelta: "msg"}
 class LiveStream:
     """One item is open at a time, and a change between thinking and answer begins the next."""
 
-    def __init__(self, run_id: UUID, head: Json) -> None:
-        self._run_id, self._head = run_id, head
+    def __init__(self, run: PlannedRun, head: Json) -> None:
+        self._run, self._head = run, head
         self._writer = EventWriter()
         self._counts: Counter[str] = Counter()
         self._open: type | None = None  # the type of the events that fill the open item
@@ -46,7 +46,7 @@ class LiveStream:
 
     def _next_id(self, prefix: str) -> str:
         self._counts[prefix] += 1
-        return item_id(prefix, self._run_id, self._counts[prefix] - 1)
+        return item_id(prefix, self._run.id, self._counts[prefix] - 1)
 
     def _item(self, choice: Choice | None = None) -> Json:
         text = "".join(self._texts)
@@ -75,7 +75,7 @@ class LiveStream:
         unsaid = "refusal" in choice.extras or not self._counts["msg"]
         if self._open is not AnswerDelta and unsaid and items.has_message(choice):
             self._writer.whole(items.message_item(self._next_id("msg"), "", choice))
-        for item in items.call_items(self._run_id, choice):
+        for item in items.call_items(self._run, choice):
             self._writer.whole(item)
 
     def _fail(self, problem: Problem) -> None:

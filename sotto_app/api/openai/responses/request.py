@@ -7,18 +7,19 @@ from django.conf import settings
 
 from sotto_app.api.openai import chat_request
 from sotto_app.api.openai.extensions import read_shared_fields
+from sotto_app.api.openai.responses.tools import ClientTools
 from sotto_app.core import fields
-from sotto_app.core.errors import RequestError
 from sotto_app.core.messages import Json, Message
 from sotto_app.core.thinking import EFFORTS
 from sotto_app.services.runs.planned import RunRequest
 from sotto_app.services.runs.responses import ORIGIN
 
-CHOICES = ("none", "auto", "required")
 FORMATS = ("text", "json_object", "json_schema")
 LACKING = {
     "conversation": "Continue with previous_response_id, or send the history as input",
     "prompt": "Send the prompt's text as instructions, or make it a skill",
+    "messages": "This route takes them as input",
+    "reasoning_effort": "This route takes it as reasoning.effort",
 }
 # Reported back as they came, and not sent upstream: strict providers refuse fields that they do
 # not know, and agent frameworks send these unasked.
@@ -44,16 +45,16 @@ def read_request(body: Json) -> RunRequest:
     if (calls := fields.whole_number(body, "max_tool_calls", 0)) is not None:
         rounds = min(calls, settings.SOTTO_MAX_TOOL_ROUNDS)
         shared["thinking"].setdefault("max_tool_iterations", rounds)
-    tools, choice = _chosen(_tools(body), body.get("tool_choice"))
+    tools = ClientTools.read(body)
     parameters = {name: value for name, value in body.items() if name not in CONSUMED}
-    parameters |= _text(body) | _logprobs(body) | {"tool_choice": choice}
+    parameters |= _text(body) | _logprobs(body) | {"tool_choice": tools.choice}
     if cap := fields.whole_number(body, "max_output_tokens", 1):
         parameters["max_completion_tokens"] = cap
     fields.optional(body, "parallel_tool_calls", bool)
     parameters = chat_request.read_parameters(parameters)
-    details = _details(body, reasoning)
+    details = _details(body, reasoning) | {"aliases": tools.aliases}
     return RunRequest(
-        ORIGIN, messages=(), parameters=parameters, tools=tools, details=details, **shared
+        ORIGIN, messages=(), parameters=parameters, tools=tools.offered, details=details, **shared
     )
 
 
@@ -79,53 +80,13 @@ def _details(body: Json, reasoning: Json) -> Json:
     named = HINTS | {"previous_response_id": str, "background": bool}
     echoed = {name: fields.optional(body, name, kind) for name, kind in named.items()}
     echoed |= {name: body.get(name) for name in ("tool_choice", "max_tool_calls")}
+    if isinstance(choice := echoed["tool_choice"], dict) and choice["type"] == "allowed_tools":
+        echoed["tool_choice"] = choice | {"mode": choice.get("mode") or "auto"}
     return {
         "store": store,
         "summary": fields.optional(reasoning, "summary", str, "reasoning."),
         "echoed": {name: value for name, value in echoed.items() if value is not None},
     }
-
-
-def _tools(body: Json) -> list[Json]:
-    tools = fields.optional(body, "tools", list) or []
-    if len(tools) > settings.SOTTO_MAX_TOOLS:
-        raise fields.over_limit("tools", settings.SOTTO_MAX_TOOLS, "SOTTO_MAX_TOOLS")
-    return [_tool(tool, f"tools[{index}]") for index, tool in enumerate(tools)]
-
-
-def _tool(tool: Json, place: str) -> Json:
-    at = f"{place}."
-    function = {"name": _function_name(tool, place)}
-    for name, kind in (("description", str), ("parameters", dict), ("strict", bool)):
-        if (value := fields.optional(tool, name, kind, at)) is not None:
-            function[name] = value
-    no_arguments = {"parameters": {"type": "object", "properties": {}}}
-    return {"type": "function", "function": no_arguments | function}
-
-
-def _function_name(holder: object, place: str) -> str:
-    tool = fields.entry(holder, place)
-    if (kind := fields.required(tool, "type", str, f"{place}.")) != "function":
-        message = (
-            f"Sotto has no '{kind[:100]}' tool. It takes tools of the type 'function', and runs "
-            "those of its own that are named in 'server_tools'."
-        )
-        raise RequestError(message, param=f"{place}.type", code="unsupported_tool")
-    name: str = fields.required(tool, "name", str, f"{place}.")
-    return name
-
-
-def _chosen(tools: list[Json], choice: object) -> tuple[list[Json], object]:
-    """The tools to offer, and chat's `tool_choice`. Few providers know `allowed_tools`."""
-    if not isinstance(choice, dict):
-        return tools, fields.one_of({"tool_choice": choice}, "tool_choice", CHOICES)
-    if choice.get("type") != "allowed_tools":
-        name = _function_name(choice, "tool_choice")
-        return tools, {"type": "function", "function": {"name": name}}
-    listed = enumerate(fields.required(choice, "tools", list, "tool_choice."))
-    allowed = {_function_name(tool, f"tool_choice.tools[{index}]") for index, tool in listed}
-    mode = fields.one_of(choice, "mode", CHOICES, "tool_choice.")
-    return [tool for tool in tools if tool["function"]["name"] in allowed], mode
 
 
 def _text(body: Json) -> Json:

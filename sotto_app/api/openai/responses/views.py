@@ -37,10 +37,10 @@ class Responses(ProtocolView):
         run, events = await starting.start(asked, caller, once_of(request, body))
         head = resource.begun(run, run.plan, instructions)
         if asked.streamed:
-            return StreamReply(LiveStream(run.id, head).frames(events), run_headers(run.id))
+            return StreamReply(LiveStream(run, head).frames(events), run_headers(run.id))
 
         def present(outcome: Outcome) -> Json:
-            return resource.ended(head, outcome_items(run.id, outcome), outcome)
+            return resource.ended(head, outcome_items(run, outcome), outcome)
 
         return await whole_reply(run.id, events, present)
 
