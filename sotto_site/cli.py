@@ -7,6 +7,8 @@ from django.conf import settings
 from django.core.exceptions import ImproperlyConfigured
 from django.core.management import execute_from_command_line
 
+WITH_MODELS = ("sotto_app.apps.SottoConfig", "django.contrib.auth", "django.contrib.contenttypes")
+
 
 def main() -> None:
     os.environ["DJANGO_SETTINGS_MODULE"] = "sotto_site.settings"
@@ -14,4 +16,6 @@ def main() -> None:
         settings.INSTALLED_APPS  # noqa: B018  Reading one setting loads and checks them all.
     except ImproperlyConfigured as error:
         sys.exit(f"sotto: {error}")
+    if sys.argv[1:2] == ["worker"]:  # It serves no pages, which would be a sixth of its memory.
+        settings.INSTALLED_APPS = [app for app in settings.INSTALLED_APPS if app in WITH_MODELS]
     execute_from_command_line(["sotto", *sys.argv[1:]])

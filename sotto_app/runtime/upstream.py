@@ -2,7 +2,6 @@
 
 import re
 from contextlib import aclosing
-from dataclasses import dataclass, field
 from time import monotonic
 from urllib.parse import parse_qsl, quote
 
@@ -15,6 +14,7 @@ from sotto_app.core.incoming.failures import broken, upstream_error
 from sotto_app.core.messages import Json
 from sotto_app.core.plan import Target
 from sotto_app.runtime import codec
+from sotto_app.runtime.endpoint import Endpoint
 from sotto_app.runtime.loop import Payloads
 from sotto_app.runtime.sse import EventStream, as_payload
 
@@ -26,15 +26,6 @@ LARGEST_REPLY = 256 * 2**20
 _ABOUT_THE_KEY = re.compile(r"key|auth|token|credential|permission|access|forbidden", re.I)
 _INVALID_KEY = re.compile(r"api.?key.{0,12}(not valid|invalid|expired)|valid api.?key", re.I)
 _NETWORK_ERRORS = (openai.APIConnectionError, httpx2.HTTPError, aiohttp.ClientError, TimeoutError)
-
-
-@dataclass(frozen=True, slots=True)
-class Endpoint:
-    name: str
-    base_url: str
-    api_key: str = field(default="", repr=False)
-    timeout: float = 600  # for a whole reply, or from one event of a stream to the next
-    retries: int = 2
 
 
 class _Sdk(openai.AsyncOpenAI):

@@ -15,7 +15,7 @@ from sotto_app.core.thinking import read_thinking
 from sotto_app.models import Model, Upstream
 from sotto_app.models.fields import UnreadableSecret, unseal
 from sotto_app.runtime import demo
-from sotto_app.runtime.upstream import Endpoint
+from sotto_app.runtime.endpoint import Endpoint
 from sotto_app.services.cache import Cached
 from sotto_app.services.keys import Caller
 

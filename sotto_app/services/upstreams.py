@@ -3,22 +3,27 @@
 import asyncio
 from collections.abc import Sequence
 from contextlib import aclosing
+from typing import TYPE_CHECKING
 
 from sotto_app.core.messages import Json
 from sotto_app.core.plan import Target
 from sotto_app.runtime import demo
 from sotto_app.runtime.loop import Failure, Payloads
 from sotto_app.runtime.retries import Retries
-from sotto_app.runtime.upstream import UpstreamClient
 from sotto_app.services.routing import Catalog
 
+if TYPE_CHECKING:
+    from sotto_app.runtime.upstream import UpstreamClient
+
 _retries = Retries()
-_clients: dict[asyncio.AbstractEventLoop, UpstreamClient] = {}
+_clients: dict[asyncio.AbstractEventLoop, "UpstreamClient"] = {}
 
 
-def client() -> UpstreamClient:
+def client() -> "UpstreamClient":
     loop = asyncio.get_running_loop()
     if loop not in _clients:
+        from sotto_app.runtime.upstream import UpstreamClient
+
         _clients[loop] = UpstreamClient()
     return _clients[loop]
 

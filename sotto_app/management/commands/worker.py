@@ -27,16 +27,16 @@ class Command(BaseCommand):
         if until_stdin_closes:
             threading.Thread(target=_stop_with_stdin, daemon=True).start()
         start_up.prepare_database()
-        uvloop.run(self._serve(quietly=until_stdin_closes))
+        uvloop.run(self._serve(alone=not until_stdin_closes))
 
-    async def _serve(self, quietly: bool) -> None:
-        upstreams.client()
+    async def _serve(self, alone: bool) -> None:
         start_up.listen_for_messages()
         gc.freeze()
         gc.set_threshold(20_000, 20, 20)
         for stop in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(stop, runner().stop)
-        if not quietly:
+        if alone:  # The one in `sotto serve` may never get a run, so it stays small until then.
+            upstreams.client()
             broker = "Redis" if settings.REDIS_URL else "the filesystem"
             self.stdout.write(f"The worker is ready, with {broker} as its broker.")
             self.stdout.flush()

@@ -5,6 +5,7 @@ import logging
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import cache
+from importlib import import_module
 from uuid import UUID
 
 from django.conf import settings
@@ -127,7 +128,10 @@ def _claim(most: int, has_suspect: bool) -> list[Run]:
     wanted = list(queued.filter(crashes__lt=SUSPECT_CRASHES).values_list("id", flat=True)[:most])
     if not has_suspect and len(wanted) < most:
         wanted += queued.filter(crashes__gte=SUSPECT_CRASHES).values_list("id", flat=True)[:1]
-    return leases.claim(wanted) if wanted else []
+    if not wanted:
+        return []
+    import_module("sotto_app.runtime.upstream")  # It takes a second, so before a lease is held.
+    return leases.claim(wanted)
 
 
 @cache

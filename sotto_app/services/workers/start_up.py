@@ -40,7 +40,7 @@ def _is_migrated() -> bool:
 def _release_locks_if_frozen(connection: Any, **details: Any) -> None:
     """A worker that freezes inside a transaction would keep its runs' rows from the sweeper."""
     if connection.vendor == "postgresql":
-        limit = str(round(settings.SOTTO_LEASE_SECONDS * 1000))
+        limit = str(round(settings.SOTTO_LEASE_SECONDS / 2 * 1000))
         with connection.cursor() as cursor:
             setting = "idle_in_transaction_session_timeout"
             cursor.execute("SELECT set_config(%s, %s, false)", [setting, limit])
