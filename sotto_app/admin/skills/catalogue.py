@@ -5,10 +5,10 @@ from typing import Any
 from django.contrib import admin
 from django.db.models import F, Q, QuerySet
 from django.http import HttpRequest, HttpResponse
+from django.template.defaultfilters import date
 from django.urls import URLPattern, path
 from django.utils.html import format_html, format_html_join
 from django.utils.text import Truncator
-from django.utils.timesince import timesince
 from unfold.admin import ModelAdmin
 
 from sotto_app.admin.skills import editor, history, transfer, trying
@@ -71,8 +71,8 @@ class SkillAdmin(ModelAdmin):
     @admin.display(description="Saved", ordering="current__created_at")
     def saved(self, skill: Skill) -> str:
         version = skill.in_force
-        when, who = timesince(version.created_at, depth=1), version.saved_by
-        return format_html('{}&nbsp;ago<br><span class="sotto-muted">{}</span>', when, who)
+        when, who = date(version.created_at, "j\xa0M\xa0Y"), version.saved_by
+        return format_html('{}<br><span class="sotto-muted">{}</span>', when, who)
 
     @admin.action(description="Export selected skills", permissions=["view"])
     def export(self, request: HttpRequest, queryset: QuerySet[Skill]) -> HttpResponse:

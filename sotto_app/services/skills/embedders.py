@@ -1,6 +1,7 @@
 """The embedding model that `SOTTO_EMBEDDING_MODEL` names."""
 
 import asyncio
+import atexit
 import threading
 from collections.abc import Sequence
 from functools import cache
@@ -59,4 +60,5 @@ def _loop() -> asyncio.AbstractEventLoop:
     """Matching is not async, and also runs in commands, which have no loop to borrow."""
     loop = asyncio.new_event_loop()
     threading.Thread(target=loop.run_forever, name="sotto-embeddings", daemon=True).start()
+    atexit.register(lambda: asyncio.run_coroutine_threadsafe(upstreams.close(), loop).result(5))
     return loop
