@@ -24,7 +24,11 @@ SKILLS_AND_TOOLS: list[Page] = [
     Page("Memory", "neurology", "sotto_app_memory_changelist", "sotto_app.view_memory"),
 ]
 
-GATEWAY: list[Page] = []
+GATEWAY: list[Page] = [
+    Page("Models", "neurology", "sotto_app_model_changelist", "sotto_app.view_model"),
+    Page("Upstreams", "cloud", "sotto_app_upstream_changelist", "sotto_app.view_upstream"),
+    Page("API keys", "key", "sotto_app_apikey_changelist", "sotto_app.view_apikey"),
+]
 
 PEOPLE: list[Page] = [
     Page("Users", "person", "auth_user_changelist", "auth.view_user"),

@@ -1,6 +1,7 @@
 """What a profile can say about a model. `providers` holds the profiles themselves."""
 
 from dataclasses import dataclass, field, fields, replace
+from typing import Any
 
 from sotto_app.core.messages import Json
 
@@ -12,6 +13,7 @@ CHOICES = {
     "tools": ("native", "prompted"),
     "max_tokens_field": ("max_tokens", "max_completion_tokens"),
 }
+OWN_FIELDS = {"model", "messages", "stream"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,3 +74,14 @@ def _check_field(name: str, value: object, kind: type) -> None:
     names = value.values() if name == "renamed" and isinstance(value, dict) else value
     if (kind is list or name == "renamed") and not all(isinstance(n, str) for n in names):  # type: ignore[attr-defined]
         raise ValueError(f"'{name}' may hold only names.")
+    if taken := OWN_FIELDS & set(_body_fields(name, value)):
+        raise ValueError(f"'{name}' may not change '{min(taken)}', which Sotto itself sets.")
+
+
+def _body_fields(name: str, value: Any) -> list[str]:
+    """The fields of a request's body that this part of a profile writes or removes."""
+    if name in ("effort_field", "budget_field"):
+        return [value.partition(".")[0]]
+    if name == "renamed":
+        return [*value, *value.values()]
+    return list(value) if name in ("on", "off", "refused", "refused_while_thinking") else []

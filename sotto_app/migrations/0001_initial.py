@@ -24,7 +24,14 @@ class Migration(migrations.Migration):
                         auto_created=True, primary_key=True, serialize=False, verbose_name="ID"
                     ),
                 ),
-                ("name", models.CharField(help_text="Who or what uses it.", max_length=100)),
+                (
+                    "name",
+                    models.CharField(
+                        help_text="Who or what uses it.",
+                        max_length=100,
+                        validators=[sotto_app.models.validators.validate_line],
+                    ),
+                ),
                 ("prefix", models.CharField(editable=False, max_length=16)),
                 ("digest", models.CharField(editable=False, max_length=64, unique=True)),
                 ("from_environment", models.BooleanField(default=False, editable=False)),
@@ -110,6 +117,7 @@ class Migration(migrations.Migration):
                         blank=True,
                         help_text="Called when a background run of this key ends.",
                         max_length=2000,
+                        validators=[sotto_app.models.tools.validate_url],
                         verbose_name="webhook URL",
                     ),
                 ),
@@ -918,7 +926,10 @@ class Migration(migrations.Migration):
                 (
                     "name",
                     models.CharField(
-                        help_text="What clients send as `model`.", max_length=200, unique=True
+                        help_text="The model name that clients send.",
+                        max_length=200,
+                        unique=True,
+                        validators=[sotto_app.models.validators.validate_line],
                     ),
                 ),
                 ("enabled", models.BooleanField(default=True)),
@@ -980,7 +991,7 @@ class Migration(migrations.Migration):
                     "cached_input_price",
                     models.FloatField(
                         blank=True,
-                        help_text="US dollars for a million tokens.",
+                        help_text="US dollars for a million tokens. Empty means the input price.",
                         null=True,
                         validators=[sotto_app.models.validators.validate_dollars],
                         verbose_name="cached input price",
@@ -990,7 +1001,7 @@ class Migration(migrations.Migration):
                     "output_price",
                     models.FloatField(
                         blank=True,
-                        help_text="US dollars for a million tokens.",
+                        help_text="US dollars for a million tokens. Thinking counts as output.",
                         null=True,
                         validators=[sotto_app.models.validators.validate_dollars],
                         verbose_name="output price",
@@ -1015,7 +1026,10 @@ class Migration(migrations.Migration):
                 (
                     "tools",
                     models.ManyToManyField(
-                        blank=True, related_name="offered_by", to="sotto_app.tool"
+                        blank=True,
+                        help_text="Offered in every request.",
+                        related_name="offered_by",
+                        to="sotto_app.tool",
                     ),
                 ),
             ],

@@ -4,7 +4,8 @@ from django.core.validators import MaxValueValidator, MinValueValidator
 from django.db import models
 from django.utils import timezone
 
-from sotto_app.models.validators import validate_dollars, validate_patterns
+from sotto_app.models.tools import validate_url
+from sotto_app.models.validators import validate_dollars, validate_line, validate_patterns
 
 
 def _a_minute(label: str, help_text: str) -> "models.PositiveIntegerField[int | None, int | None]":
@@ -19,7 +20,9 @@ class ApiKey(models.Model):
 
     cache_topic = "keys"
 
-    name = models.CharField(max_length=100, help_text="Who or what uses it.")
+    name = models.CharField(
+        max_length=100, validators=[validate_line], help_text="Who or what uses it."
+    )
     prefix = models.CharField(max_length=16, editable=False)
     digest = models.CharField(max_length=64, unique=True, editable=False)
     from_environment = models.BooleanField(default=False, editable=False)
@@ -56,6 +59,7 @@ class ApiKey(models.Model):
         "webhook URL",
         max_length=2000,
         blank=True,
+        validators=[validate_url],
         help_text="Called when a background run of this key ends.",
     )
     sealed_webhook_secret = models.TextField(blank=True, editable=False)

@@ -12,6 +12,7 @@ from sotto_app.models.tools import Tool
 from sotto_app.models.validators import (
     validate_base_url,
     validate_dollars,
+    validate_line,
     validate_profile,
     validate_thinking,
     validate_timeout,
@@ -20,8 +21,8 @@ from sotto_app.models.validators import (
 LARGEST_SMALL_INTEGER = 2**15 - 1
 
 
-def _price(label: str) -> "models.FloatField[float | None, float | None]":
-    help_text = "US dollars for a million tokens."
+def _price(label: str, note: str = "") -> "models.FloatField[float | None, float | None]":
+    help_text = f"US dollars for a million tokens. {note}".strip()
     return models.FloatField(
         label, null=True, blank=True, validators=[validate_dollars], help_text=help_text
     )
@@ -66,6 +67,10 @@ class Upstream(models.Model):
     def provider_in_force(self) -> str:
         return self.provider or provider_of(self.base_url)
 
+    @property
+    def has_api_key(self) -> bool:
+        return bool(self.sealed_api_key)
+
     def set_api_key(self, key: str | None, base_url: str) -> None:
         """None keeps the saved key. Call this before `base_url` is changed to the one given.
 
@@ -86,7 +91,12 @@ def _place(url: str) -> str:
 class Model(models.Model):
     cache_topic = "models"
 
-    name = models.CharField(max_length=200, unique=True, help_text="What clients send as `model`.")
+    name = models.CharField(
+        max_length=200,
+        unique=True,
+        validators=[validate_line],
+        help_text="The model name that clients send.",
+    )
     enabled = models.BooleanField(default=True)
     strategy = models.CharField(
         max_length=16,
@@ -113,12 +123,14 @@ class Model(models.Model):
         help_text="Old tool results are shortened as a run nears this size.",
     )
     input_price = _price("input price")
-    cached_input_price = _price("cached input price")
-    output_price = _price("output price")
+    cached_input_price = _price("cached input price", "Empty means the input price.")
+    output_price = _price("output price", "Thinking counts as output.")
     skills = models.ManyToManyField(
         Skill, blank=True, related_name="default_for", help_text="Given to every request."
     )
-    tools = models.ManyToManyField(Tool, blank=True, related_name="offered_by")
+    tools = models.ManyToManyField(
+        Tool, blank=True, related_name="offered_by", help_text="Offered in every request."
+    )
     skill_tools = models.BooleanField(
         default=False, help_text="Let the model read skills' files and load skills that came close."
     )

@@ -52,6 +52,11 @@ def validate_dollars(amount: float) -> None:
         raise ValidationError(f"Enter an amount from 0 to {MOST_DOLLARS:,}.")
 
 
+def validate_line(text: str) -> None:
+    if re.search("[\0-\x1f\x7f\ud800-\udfff]", text):
+        raise ValidationError("Enter one line of text, without control characters.")
+
+
 def validate_patterns(patterns: object) -> None:
     if not isinstance(patterns, list) or len(patterns) > MOST_PATTERNS:
         raise ValidationError(f"Give a list of at most {MOST_PATTERNS:,} names.")

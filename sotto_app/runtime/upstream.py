@@ -3,7 +3,7 @@
 import re
 from contextlib import aclosing
 from time import monotonic
-from urllib.parse import parse_qsl, quote
+from urllib.parse import parse_qsl, quote, unquote
 
 import aiohttp
 import httpx2
@@ -56,7 +56,7 @@ class UpstreamClient:
     async def send(
         self, endpoint: Endpoint, target: Target, path: str, body: Json | None
     ) -> Payloads:
-        """A POST, or a GET where there is no body."""
+        """A POST, or without a body a GET."""
         try:
             response = await self._request(endpoint, target, path, body)
             try:
@@ -75,11 +75,15 @@ class UpstreamClient:
     async def _request(
         self, endpoint: Endpoint, target: Target, path: str, body: Json | None
     ) -> httpx2.Response:
+        root, mark, query = endpoint.base_url.partition("?")
+        root = root.rstrip("/")
         headers = {"Authorization": f"Bearer {endpoint.api_key}"} if endpoint.api_key else {}
         if target.profile.auth == "azure":
             headers["api-key"] = endpoint.api_key
+            root, deployment = _at_azure(root, query, path, target.model)
+            body = body and body | {"model": deployment}
+        url = f"{root}{path}{mark}{query}"
         timeout = httpx2.Timeout(endpoint.timeout, connect=min(CONNECT_SECONDS, endpoint.timeout))
-        url = _url(endpoint.base_url, target, path)
         options: openai.RequestOptions = {"headers": headers, "timeout": timeout}
         if body is None:
             return await self._sdk.get(url, cast_to=httpx2.Response, options=options, stream=True)
@@ -88,20 +92,20 @@ class UpstreamClient:
         )
 
 
-def _url(base_url: str, target: Target, path: str) -> str:
-    """Azure's versioned API names the deployment in the path; all else appends to the base."""
-    root, mark, query = base_url.partition("?")
-    root = root.rstrip("/")
-    if target.profile.auth == "azure" and not root.endswith("/v1"):
-        resource, _, deployment = root.removesuffix("/openai").partition("/openai/deployments/")
-        deployment = deployment or quote(target.model, safe="")
-        if "api-version" not in dict(parse_qsl(query)):
-            root = f"{resource}/openai/v1"
-        elif path in ("/responses", "/models"):
-            root = f"{resource}/openai"
-        else:
-            root = f"{resource}/openai/deployments/{deployment}"
-    return f"{root}{path}{mark}{query}"
+def _at_azure(root: str, query: str, path: str, model: str) -> tuple[str, str]:
+    """The URL's root and the deployment, which is the model's name unless the URL gives one.
+
+    Azure's versioned API wants the deployment in the path, and its v1 API in the body.
+    """
+    if root.endswith("/v1"):
+        return root, model
+    resource, _, named = root.removesuffix("/openai").partition("/openai/deployments/")
+    deployment = unquote(named) or model
+    if "api-version" not in dict(parse_qsl(query)):
+        return f"{resource}/openai/v1", deployment
+    if path in ("/responses", "/models"):
+        return f"{resource}/openai", deployment
+    return f"{resource}/openai/deployments/{quote(deployment, safe='')}", deployment
 
 
 async def _events(response: httpx2.Response, endpoint: Endpoint) -> Payloads:

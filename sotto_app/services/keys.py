@@ -7,7 +7,6 @@ from fnmatch import fnmatchcase
 from hashlib import sha256
 from typing import Any
 
-from django.db import transaction
 from django.utils import timezone
 
 from sotto_app.core.errors import RequestError
@@ -114,10 +113,7 @@ def revoke(key: ApiKey) -> None:
         key.save(update_fields=["revoked_at"])
 
 
-@transaction.atomic
-def remove(key: ApiKey) -> None:
-    """Runs name their key, so one that has any is only revoked."""
-    if key.runs.exists():
-        revoke(key)
-    else:
-        key.delete()
+def save_changes(key: ApiKey) -> None:
+    """An edit that began before the key was revoked must not bring it back."""
+    fields = (field for field in ApiKey._meta.concrete_fields if not field.primary_key)
+    key.save(update_fields={field.name for field in fields} - {"revoked_at", "digest"})

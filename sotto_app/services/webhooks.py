@@ -28,8 +28,10 @@ TIMEOUT_SECONDS = 10
 RETRY_SECONDS = (1, 4, 15, 60, 300, 1800, 2 * 3600, 6 * 3600, 16 * 3600)
 
 
-def new_secret(key: ApiKey) -> str:
-    """Give the key a signing secret, which is returned to be shown. The caller saves the key."""
+def new_secret(key: ApiKey, renew: bool = False) -> str | None:
+    """Give a key with a URL the secret that it lacks, to be shown. The caller saves the key."""
+    if not key.webhook_url or (key.sealed_webhook_secret and not renew):
+        return None
     secret = SECRET_PREFIX + b64encode(secrets.token_bytes(32)).decode()
     key.sealed_webhook_secret = seal(secret)
     return secret

@@ -3,12 +3,17 @@ from drf_spectacular.views import SpectacularAPIView
 from rest_framework.routers import SimpleRouter
 
 from sotto_app.api.manage.forks import ForkView
+from sotto_app.api.manage.keys import KeyViewSet
 from sotto_app.api.manage.run_control import ApproveView, CancelView, RejectView
 from sotto_app.api.manage.runs import RunViewSet
 from sotto_app.api.manage.skills import SkillExportView, SkillViewSet
 from sotto_app.api.manage.tools import ToolViewSet
+from sotto_app.api.manage.upstreams import ModelViewSet, UpstreamViewSet
 
 router = SimpleRouter()
+router.register("keys", KeyViewSet)
+router.register("upstreams", UpstreamViewSet)
+router.register("models", ModelViewSet)
 router.register("skills", SkillViewSet)
 router.register("tools", ToolViewSet)
 router.register("runs", RunViewSet)

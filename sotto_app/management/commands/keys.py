@@ -1,0 +1,75 @@
+from argparse import ArgumentParser
+from datetime import UTC, datetime
+from typing import Any
+
+from django.core.exceptions import ValidationError
+from django.core.management import BaseCommand, CommandError, call_command
+
+from sotto_app.models import ApiKey
+from sotto_app.services import keys, webhooks
+from sotto_app.services.key_usage import keys_with_spending
+
+
+def moment(text: str) -> datetime:
+    given = datetime.fromisoformat(text)
+    return given if given.tzinfo else given.replace(tzinfo=UTC)
+
+
+def names(text: str) -> list[str]:
+    return [name.strip() for name in text.split(",")]
+
+
+class Command(BaseCommand):
+    help = "Create, list and revoke API keys."
+    requires_system_checks: list[str] = []
+
+    def add_arguments(self, parser: ArgumentParser) -> None:
+        actions = parser.add_subparsers(dest="action", required=True)
+        add = actions.add_parser("create", help="make a key and print it, this once").add_argument
+        add("name", nargs="?", default="Unnamed key", help="who or what uses it")
+        add("--name", dest="named", metavar="NAME", help="the same")
+        add("--admin", dest="is_admin", action="store_true", help="an administrator's key")
+        add("--expires", dest="expires_at", type=moment, metavar="DATE", help="such as 2030-01-31")
+        patterns: dict[str, Any] = {"type": names, "metavar": "A,B*", "help": "default: all"}
+        add("--models", dest="allowed_models", **patterns)
+        add("--tools", dest="allowed_tools", **patterns)
+        add("--requests-per-minute", type=int, metavar="N")
+        add("--tokens-per-minute", type=int, metavar="N")
+        add("--monthly-budget", type=float, metavar="DOLLARS")
+        add("--hide-reasoning", action="store_true", help="send this key no thinking")
+        add("--webhook-url", metavar="URL", help="called when a background run ends")
+        actions.add_parser("list", help="show every key, and what it has spent this month")
+        revoke = actions.add_parser("revoke", help="revoke a key for good")
+        revoke.add_argument("id", type=int, help="as `sotto keys list` shows it")
+
+    def handle(self, *args: Any, action: str, **options: Any) -> None:
+        call_command("migrate", verbosity=0, interactive=False, skip_checks=True)
+        getattr(self, f"_{action}")(options)
+
+    def _create(self, options: dict[str, Any]) -> None:
+        fields = [field.name for field in ApiKey._meta.concrete_fields if field.editable]
+        key = ApiKey(**{name: options[name] for name in fields if options.get(name) is not None})
+        key.name = options["named"] or key.name
+        try:
+            key.clean_fields()
+        except ValidationError as error:
+            faults = (f"{name}: {' '.join(texts)}" for name, texts in error.message_dict.items())
+            raise CommandError(" ".join(faults)) from None
+        if signing := webhooks.new_secret(key):
+            self.stderr.write(f"Webhooks are signed with {signing}", style_func=str)
+        self.stdout.write(keys.issue(key))  # alone on standard output, so that $(...) gets it
+        self.stderr.write(f"Key {key.pk} is made. It is shown only this once.", style_func=str)
+
+    def _list(self, options: dict[str, Any]) -> None:
+        self.stdout.write(f"{'ID':>4}  {'BEGINS':<14} {'STATUS':<8}{'SPENT':>10}  NAME")
+        key: Any
+        for key in keys_with_spending():
+            spent, name = f"${key.spent_this_month:,.2f}", key.name + " (admin)" * key.is_admin
+            self.stdout.write(f"{key.pk:>4}  {key.prefix:<14} {key.status:<8}{spent:>10}  {name}")
+
+    def _revoke(self, options: dict[str, Any]) -> None:
+        key = ApiKey.objects.filter(pk=options["id"]).first()
+        if key is None:
+            raise CommandError(f"No key has the id {options['id']}. See `sotto keys list`.")
+        keys.revoke(key)
+        self.stdout.write(f"Key {key.pk} ({key.name}) is revoked.")

@@ -1,0 +1,1 @@
+"""What `sotto doctor` and "Check model" find out."""

@@ -1,0 +1,116 @@
+"""A key's limits."""
+
+import time
+from concurrent.futures import ThreadPoolExecutor
+from datetime import date
+
+import pytest
+from django.utils import timezone
+
+from sotto_app.models import ApiKey, KeyUsage, Model
+from sotto_app.services import admission, request_counts
+from sotto_app.services.request_counts import RequestCounts
+from tests.support.client import Client
+from tests.support.environment import eventually
+from tests.support.upstream import PROMPT_TOKENS, Say
+
+
+@pytest.fixture
+def priced(server):
+    """Each run costs ten cents."""
+    Model.objects.create(name="scripted", input_price=0.1 * 1e6 / PROMPT_TOKENS)
+
+
+def statuses(client, count, **fields):
+    return [client.chat(**fields).status for _ in range(count)]
+
+
+def test_requests_past_the_limit_get_a_429_that_names_it(new_client, sotto, upstream, stream):
+    client = new_client(requests_per_minute=2)
+    assert statuses(client, 2, stream=stream) == [200, 200]
+    refusal = client.chat(stream=stream)
+    assert (refusal.status, refusal.error["code"]) == (429, "rate_limit_exceeded")
+    assert "requests_per_minute" in refusal.error["message"]
+    assert 1 <= int(refusal.headers["Retry-After"]) <= 60
+    assert len(upstream.seen) == 2 and sotto.chat().status == 200
+
+
+def test_a_burst_gets_exactly_the_limit(new_client, upstream):
+    client = new_client(requests_per_minute=5)
+    upstream.will(Say("Yes.", delay=0.1))
+    with ThreadPoolExecutor(20) as pool:
+        seen = list(pool.map(lambda _: client.chat().status, range(20)))
+    assert sorted(seen) == [200] * 5 + [429] * 15
+
+
+def test_tokens_count_until_their_minute_is_over(new_client, stream):
+    client = new_client(tokens_per_minute=2 * PROMPT_TOKENS)
+    assert statuses(client, 3, stream=stream) == [200, 200, 429]
+    assert "tokens_per_minute" in client.chat().error["message"]
+    KeyUsage.objects.update(minute_ends_at=timezone.now())
+    assert statuses(client, 3) == [200, 200, 429]
+
+
+def test_a_budget_holds_until_it_is_raised_or_the_month_ends(new_client, sotto, priced):
+    client = new_client("shop", monthly_budget=0.3)
+    assert statuses(client, 4) == [200, 200, 200, 429]
+    refusal = client.chat()
+    assert "monthly_budget" in refusal.error["message"] and int(refusal.headers["Retry-After"]) > 0
+    url = f"/api/keys/{ApiKey.objects.get(name='shop').pk}/"
+    raised = sotto.patch(url, json={"monthly_budget": 0.4}).json()
+    assert raised["spent_this_month"] == pytest.approx(0.3)
+    assert statuses(client, 2) == [200, 429]
+    KeyUsage.objects.update(month=date(2020, 1, 1))
+    assert client.chat().status == 200
+
+
+def test_a_stream_that_its_client_leaves_is_still_charged(new_client, upstream, priced):
+    client = new_client(monthly_budget=0.001)
+    upstream.will(Say("word " * 500, pause=0.02))
+    with client.sdk().chat.completions.create(
+        model="scripted", messages=[{"role": "user", "content": "Go on."}], stream=True
+    ) as chunks:
+        next(chunk for chunk in chunks if chunk.choices[0].delta.content)
+    eventually(KeyUsage.objects.exists)
+    assert client.chat().status == 429
+
+
+def test_a_key_without_limits_costs_no_query_and_no_row(sotto, monkeypatch):
+    monkeypatch.delattr(admission, "_admit")
+    assert sotto.chat().status == 200 and not KeyUsage.objects.exists()
+
+
+def test_a_key_that_hides_reasoning_gets_none_in_a_reply_or_a_trace(new_client, sotto, stream):
+    client = new_client(hide_reasoning=True)
+    answer = client.chat(stream=stream)
+    trace = f"/api/runs/{answer.run_id}/"
+    assert answer.content == "The answer is four."
+    assert "Let me see" not in answer.reasoning + str(answer.payloads) + client.get(trace).text
+    assert "Let me see" in sotto.get(trace).text
+
+
+def test_counts_are_shared_through_redis_and_outlast_its_outage(redis_server, monkeypatch):
+    monkeypatch.setattr(request_counts, "REDIS_REST_SECONDS", 0)
+    monkeypatch.setattr(request_counts, "REDIS_TIMEOUT_SECONDS", 5)
+    one, other = RequestCounts(redis_server.url), RequestCounts(redis_server.url)
+
+    def admitted(key, *processes):
+        return [not process.take(key, 2) for process in processes]
+
+    assert admitted("before", one, other, one, other) == [True, True, False, False]
+    redis_server.stop()
+    assert admitted("during", one, one, one) == [True, True, False]
+    redis_server.start()
+    assert admitted("after", one, other, one, other) == [True, True, False, False]
+
+
+def test_limits_and_revocation_hold_across_processes(site, upstream):
+    site.variables["UPSTREAM_BASE_URL"] = upstream.url
+    first, second = site.serve("--no-worker"), site.serve("--no-worker")
+    made = first.client.post("/api/keys/", json={"name": "k", "requests_per_minute": 2}).json()
+    with Client(first.url, made["key"]) as one, Client(second.url, made["key"]) as other:
+        eventually(lambda: other.get("/api/runs/").is_success)
+        assert [client.chat().status for client in (one, other, one, other)] == [200, 200, 429, 429]
+        first.client.delete(f"/api/keys/{made['id']}/")
+        time.sleep(1)  # The promise is a second, however slow the machine.
+        assert other.chat().status == 401
