@@ -125,3 +125,21 @@ def test_memory_is_turned_on_and_given_to_a_model_in_one_step(admin_client, serv
     assert "not sent to a new URL" in admin_client.post(MEMORY, form | {"url": upstream.url}).text
     admin_client.post(MEMORY, {"url": ""})
     assert (model.tools.count(), Tool.objects.filter(withdrawn=False).count()) == (0, 0)
+
+
+def test_a_node_from_the_admin_obeys_the_address_policy(admin_client, server, upstream, configure):
+    configure(SOTTO_HOST="0.0.0.0")
+    saved = admin_client.post(MEMORY, {"url": upstream.origin}, follow=True).text
+    page = f"{TOOLS}{Tool.objects.get(name='query_facts').pk}/try/"
+    tried = admin_client.post(page, {"arguments": "{}"}).text
+    assert "SOTTO_ALLOWED_NETWORKS" in saved and "SOTTO_ALLOWED_NETWORKS" in tried
+    assert upstream.seen == []
+
+
+def test_a_command_can_be_neither_added_nor_changed_in_the_admin(admin_client, upstream):
+    assert "required" in admin_client.post(f"{SERVERS}add/", {"name": "files", "url": ""}).text
+    declared = McpServer.objects.create(name="files")
+    counts = {"tools-TOTAL_FORMS": 0, "tools-INITIAL_FORMS": 0}
+    edit = counts | {"name": "other", "url": upstream.url}
+    assert admin_client.post(f"{SERVERS}{declared.pk}/change/", edit).status_code == 302
+    assert McpServer.objects.values_list("name", "url").get() == ("files", "")

@@ -38,7 +38,7 @@ def _of_its_kind(
     if tool.kind == Tool.Kind.PYTHON:
         return python_tool(tool.source_name)
     if tool.kind == Tool.Kind.MEMORY:
-        tools = stigmem_tools(memory_node(memory))
+        tools = stigmem_tools(memory_node(memory, policy))
         return next(each for each in tools if each.spec.name == tool.source_name)
     return HttpTool(tool.spec, tool.url, tool.read_headers(), policy)
 
@@ -65,12 +65,12 @@ def python_tool(path: str) -> PythonTool:
         raise ToolError(f"'{path}' cannot be used. {type(error).__name__}: {reason}") from None
 
 
-def memory_node(memory: Memory | None) -> StigmemNode:
-    """The settings' node, or else the admin's."""
+def memory_node(memory: Memory | None, policy: AddressPolicy) -> StigmemNode:
+    """The settings' node, or else the admin's, which is held to the policy like any URL there."""
     if settings.STIGMEM_URL:
         source = settings.STIGMEM_SOURCE_ENTITY or DEFAULT_SOURCE
         return StigmemNode(settings.STIGMEM_URL, settings.STIGMEM_API_KEY, source)
     if memory is None or not memory.url:
         raise ToolError("Memory is off here. Set STIGMEM_URL for every process, workers too.")
     source = memory.source_entity or DEFAULT_SOURCE
-    return StigmemNode(memory.url, unseal(memory.sealed_api_key), source)
+    return StigmemNode(memory.url, unseal(memory.sealed_api_key), source, policy)

@@ -38,7 +38,7 @@ def check_tools() -> list[ToolCheck]:
         chosen = set(tools.filter(server__name=name).values_list("source_name", flat=True))
         probes[f"MCP server {name}"] = _server(server, chosen, policy)
     if Memory.is_on():
-        probes["Memory"] = _node(Memory.objects.first())
+        probes["Memory"] = _node(Memory.objects.first(), policy)
 
     async def check_all() -> list[ToolCheck]:
         return await asyncio.gather(*map(_checked, probes, probes.values()))
@@ -47,7 +47,8 @@ def check_tools() -> list[ToolCheck]:
 
 
 def check_memory(memory: Memory) -> ToolCheck:
-    return asyncio.run(_checked("Memory", _node(memory)))
+    policy = address_policy(listens_on_loopback())
+    return asyncio.run(_checked("Memory", _node(memory, policy)))
 
 
 async def _checked(subject: str, probe: Awaitable[str]) -> ToolCheck:
@@ -77,8 +78,8 @@ async def _server(server: McpServer, chosen: set[str], policy: AddressPolicy) ->
     return f"It lists {len(listed)} tools, of which {len(chosen)} are on."
 
 
-async def _node(memory: Memory | None) -> str:
-    node = memory_node(memory)
+async def _node(memory: Memory | None, policy: AddressPolicy) -> str:
+    node = memory_node(memory, policy)
     try:
         await node.facts(1)
     except ToolError as error:

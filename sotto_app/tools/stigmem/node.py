@@ -30,6 +30,7 @@ class StigmemNode:
     url: str = field(repr=False)
     api_key: str | None = field(default=None, repr=False)
     source: str = DEFAULT_SOURCE
+    policy: AddressPolicy | None = None  # None: the operator chose this host, so it may be private
 
     @property
     def secrets(self) -> set[str]:
@@ -57,8 +58,7 @@ class StigmemNode:
         reply = await fetch(
             method,
             url + path,
-            # The operator chose this host, so it may be private.
-            policy=AddressPolicy.allowing([host_of(url)]),
+            policy=self.policy or AddressPolicy.allowing([host_of(url)]),
             headers={"Content-Type": "application/json", **self._credentials},
             body=json.dumps(given).encode() if given else None,
             max_characters=MAX_REPLY_CHARACTERS,
