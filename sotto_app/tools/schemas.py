@@ -1,5 +1,6 @@
 """A tool's parameter schema: checking the schema itself, and arguments against it."""
 
+import json
 from itertools import islice
 from typing import TYPE_CHECKING, Any
 
@@ -30,7 +31,10 @@ def check_schema(schema: Json) -> None:
     if not isinstance(schema.get("$schema", ""), str):
         raise ValueError('"$schema" must be the address of a JSON Schema draft, or be left out.')
     try:
+        json.dumps(schema, allow_nan=False)
         _validator(schema).check_schema(schema)
+    except ValueError:
+        raise ValueError("JSON has no NaN or Infinity. Take them out of the schema.") from None
     except SchemaError as error:
         raise ValueError(f"Not a valid JSON Schema: {error.json_path}: {error.message}") from None
     except RecursionError:

@@ -35,6 +35,22 @@ def test_a_tool_is_added_and_attached_and_its_secret_is_never_shown(admin_client
     assert SECRET not in str([refused, *pages, *LogEntry.objects.values(), *Tool.objects.values()])
 
 
+@pytest.mark.parametrize(
+    ("schema", "fault"),
+    [("{", "valid JSON"), ("[" * 3000, "nested too deeply"), ('{"default": NaN}', "no NaN")],
+    ids=["broken", "deep", "nan"],
+)
+def test_a_refused_schema_comes_back_as_it_was_typed(admin_client, form, schema, fault):
+    page = admin_client.post(f"{TOOLS}add/", form | {"parameters": schema})
+    assert fault in page.text and page.context["adminform"].form["parameters"].value() == schema
+
+
+def test_a_schema_of_an_old_draft_can_be_tried(admin_client, sotto, upstream):
+    schema = {"$schema": "http://json-schema.org/draft-03/schema#", "required": True}
+    add_tool(sotto, upstream, parameters=schema)
+    assert admin_client.get(f"{TOOLS}{Tool.objects.get().pk}/try/").context["arguments"] == "{}"
+
+
 def test_saved_headers_outlast_an_edit_but_do_not_follow_a_new_url(admin_client, form):
     admin_client.post(f"{TOOLS}add/", form)
     page, edit = f"{TOOLS}{Tool.objects.get().pk}/change/", form | {"headers": ""}

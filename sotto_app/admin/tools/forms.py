@@ -25,7 +25,17 @@ class SchemaField(forms.JSONField):
     def prepare_value(self, value: Any) -> Any:
         if isinstance(value, dict):
             return json.dumps(value, indent=2, ensure_ascii=False).encode(errors="replace").decode()
-        return super().prepare_value(value)
+        return value
+
+    def bound_data(self, data: Any, initial: Any) -> Any:
+        """A refused form shows the text as it was typed."""
+        return data
+
+    def to_python(self, value: Any) -> Any:
+        try:
+            return super().to_python(value)
+        except RecursionError:
+            raise ValidationError("The schema is nested too deeply.") from None
 
 
 def several_of(choices: QuerySet[Any], help_text: str) -> "forms.ModelMultipleChoiceField[Any]":

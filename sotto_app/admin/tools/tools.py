@@ -159,6 +159,7 @@ def _blank(schema: Any) -> Any:
     if choices := schema.get("enum"):
         return choices[0]
     if schema.get("type") == "object":
-        properties = schema.get("properties", {})
-        return {name: _blank(properties.get(name)) for name in schema.get("required", ())}
+        properties, required = schema.get("properties", {}), schema.get("required")
+        names = required if isinstance(required, list) else ()  # In draft 3 it is a boolean.
+        return {name: _blank(properties.get(name)) for name in names}
     return _BLANKS.get(str(schema.get("type")))

@@ -3,7 +3,7 @@
 Both reach only the skill versions in the run's plan, which its key was allowed when it began.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
 from sotto_app.core.equipment import NearMiss, SkillChoice, SkillUse, ToolSpec
@@ -45,7 +45,7 @@ def skill_tool_specs(skills: SkillChoice, files: Mapping[str, Sequence[str]]) ->
 
 
 def skill_tool(spec: ToolSpec, plan: Plan) -> PythonTool:
-    function = _load if spec.name == LOAD_SKILL else _read
+    function: Callable[..., str] = _load if spec.name == LOAD_SKILL else _read
     return PythonTool(spec, partial(in_thread, function, plan))
 
 
