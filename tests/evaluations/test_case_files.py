@@ -22,6 +22,8 @@ SAVED = {
     "semicolons": f"sep=;\n{separated_by(';').replace('number', 'NUMBER')}".encode(),
     "title and gaps": f"My cases,,\n\n{CSV},,\n\n".encode(),
     "other names": CSV.replace("input,expected", " Question , Expected answer").encode(),
+    "pasted": f"```csv\n{CSV}```\n".replace(" ", "\xa0").encode(),
+    "with a comment": f"// Cases\n{JSONL}".encode(),
     "json lines": JSONL.encode(),
     "json lines from windows": JSONL.replace("}\n", "}\r\n\r\n").encode("utf-8-sig"),
     "json list": ("[" + JSONL.replace("}\n{", "},\n{") + "]").encode(),

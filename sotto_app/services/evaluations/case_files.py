@@ -4,6 +4,7 @@ import csv
 import io
 import json
 import re
+import unicodedata
 from collections.abc import Iterator
 from contextlib import suppress
 from itertools import islice
@@ -19,6 +20,7 @@ MOST_CASES = 10_000
 MOST_PROBLEMS = 20
 MOST_TITLE_ROWS = 20
 SEPARATORS = ",;\t|"
+_COMMENT = r"(#|//).*"
 ROLES = ("system", "developer", "user", "assistant")
 
 # Each column, with the names that it goes by. Where a file has several, the earliest here counts.
@@ -45,8 +47,8 @@ class UnreadableCases(Exception):
 
 def read_cases(data: bytes) -> list[Case]:
     """Every case of the file, unsaved, or else UnreadableCases with each line that is at fault."""
-    text = _decoded(data)
-    is_json = re.match(r"\s*(\[\s*)?\{", text)
+    text = _as_typed(_decoded(data))
+    is_json = re.match(rf"(\s|{_COMMENT})*+(\[\s*)?\{{", text)
     separator = "" if is_json else _separator(text)
     cases: list[Case] = []
     problems: list[str] = []
@@ -72,15 +74,22 @@ def _decoded(data: bytes) -> str:
     if data.startswith((b"PK\3\4", b"\xd0\xcf\x11\xe0")):
         raise UnreadableCases('This is a workbook. Save it as "CSV UTF-8", and import that.')
     try:
-        return re.sub(r"\r+\n|\r", "\n", data.decode(json.detect_encoding(data)))
+        return data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         advice = 'Save the file as UTF-8 ("CSV UTF-8" in a spreadsheet).'
         raise UnreadableCases(f"Line {line}: This is not UTF-8 text. {advice}") from None
 
 
+def _as_typed(text: str) -> str:
+    """Without what pasting adds: other line ends, no-break spaces, a code fence around it all."""
+    text = re.sub(r"\r\n?", "\n", text.replace("\r\r\n", "\n")).replace("\xa0", " ")
+    fenced = re.fullmatch(r"(\s*+)```\w*(\n.*\n)```\s*", text, re.DOTALL)
+    return fenced[1] + fenced[2] if fenced else text
+
+
 def _key(name: str) -> str:
-    return re.sub(r"[\W_]", "", name.casefold())
+    return re.sub(r"[\W_]", "", unicodedata.normalize("NFKC", name).casefold())
 
 
 def _columns(names: list[str]) -> dict[str, int]:
@@ -139,7 +148,7 @@ def _table_rows(text: str, separator: str) -> Iterator[tuple[str, Json | ValueEr
 def _json_rows(text: str) -> Iterator[tuple[str, Json | ValueError]]:
     """Objects one after another, each on one line or on several, or else in one list."""
     decoder = json.JSONDecoder(strict=False)
-    gaps = re.compile(r"[\s,\[\]\ufeff]*")
+    gaps = re.compile(rf"([\s,\[\]\ufeff]|{_COMMENT})*+")
     at = counted = 0
     line = 1
     while (gap := gaps.match(text, at)) and (at := gap.end()) < len(text):
