@@ -1,5 +1,6 @@
 """The `sotto` command, which is Django's `manage.py` under another name."""
 
+import io
 import os
 import sys
 
@@ -18,4 +19,6 @@ def main() -> None:
         sys.exit(f"sotto: {error}")
     if sys.argv[1:2] == ["worker"]:  # It serves no pages, which would be a sixth of its memory.
         settings.INSTALLED_APPS = [app for app in settings.INSTALLED_APPS if app in WITH_MODELS]
+    if isinstance(sys.stdout, io.TextIOWrapper):  # One odd letter must not cost a whole report.
+        sys.stdout.reconfigure(errors="backslashreplace")
     execute_from_command_line(["sotto", *sys.argv[1:]])

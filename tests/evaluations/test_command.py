@@ -9,10 +9,11 @@ from tests.support.upstream import Say, refuse
 
 
 def test_a_regression_exits_with_1_where_no_server_has_ever_run(site, upstream):
-    rows = "".join(f"Question {n},yes\n" for n in range(8))
+    rows = "".join(f"Café {n},yes\n" for n in range(8))
     (site.folder / "cases.csv").write_text(f"input,expected\n{rows}")
     upstream.script = lambda body: Say("yes" if body["model"] == "old" else "no")
-    ended = site.run("eval", "cases.csv", "--model", "old", "new", UPSTREAM_BASE_URL=upstream.url)
+    site.variables |= {"UPSTREAM_BASE_URL": upstream.url, "PYTHONIOENCODING": "ascii"}
+    ended = site.run("eval", "cases.csv", "--model", "old", "new")
     assert ended.returncode == 1, ended.stderr
     for line in ("A  8/8", "B  0/8", "B is worse than A.", "Cases that flipped: 8", "100% |"):
         assert line in ended.stdout

@@ -1,4 +1,5 @@
 import asyncio
+import logging
 from argparse import ArgumentParser
 from pathlib import Path
 from typing import Any
@@ -101,9 +102,11 @@ async def _work(evaluation: Evaluation) -> None:
         *columns, console=console, transient=True, disable=not console.is_terminal
     ) as bar:
         task = bar.add_task("Runs", total=len(evaluation.cases) * len(evaluation.variants))
+        logging.disable(logging.INFO)  # A line for each run would bury the report.
         try:
             await work_on(evaluation.pk, lambda: bar.advance(task))
         finally:
+            logging.disable(logging.NOTSET)
             await upstreams.close()
 
 
