@@ -10,6 +10,7 @@ from sotto_app.api.metrics import MetricsView
 urlpatterns = [
     path("", RedirectView.as_view(pattern_name="admin:index")),
     path("admin/login/", throttled_sign_in),
+    path("admin/", include("sotto_app.admin.trying.urls")),
     path("admin/", admin.site.urls),
     path("api/", include("sotto_app.api.manage.urls")),
     path("metrics", MetricsView.as_view()),

@@ -2,6 +2,7 @@ import shutil
 
 import pytest
 from django.apps import apps
+from django.test import Client as DjangoClient
 from hypothesis import HealthCheck
 from hypothesis import settings as hypothesis_settings
 
@@ -129,6 +130,26 @@ def redis_server(tmp_path):
     broker = Redis(tmp_path)
     yield broker
     broker.stop()
+
+
+@pytest.fixture
+def member(server, django_user_model):
+    """Makes a client that is signed in to the admin as a member of a ready-made group."""
+    from django.contrib.auth.models import Group
+
+    def sign_in(group):
+        user = django_user_model.objects.create_user(group, is_staff=True)
+        user.groups.add(Group.objects.get(name=group))
+        client = DjangoClient(headers={"Host": "localhost"})
+        client.force_login(user)
+        return client
+
+    return sign_in
+
+
+@pytest.fixture
+def reviewer(member):
+    return member("Reviewer")
 
 
 @pytest.fixture

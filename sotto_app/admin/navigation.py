@@ -9,12 +9,22 @@ from django.urls import reverse
 class Page(NamedTuple):
     title: str
     icon: str  # a Material Symbols name
-    url_name: str
+    url_name: str  # in the namespace "admin", unless it names another
     permission: str
+
+    @property
+    def link(self) -> str:
+        return reverse(self.url_name if ":" in self.url_name else f"admin:{self.url_name}")
 
 
 REVIEW: list[Page] = [
     Page("Runs", "forum", "sotto_app_run_changelist", "sotto_app.view_run"),
+]
+
+TRYING: list[Page] = [
+    Page("Playground", "chat", "trying:playground", "sotto_app.add_run"),
+    Page("Test sets", "checklist", "sotto_app_testset_changelist", "sotto_app.view_testset"),
+    Page("Evaluations", "science", "sotto_app_evaluation_changelist", "sotto_app.view_evaluation"),
 ]
 
 SKILLS_AND_TOOLS: list[Page] = [
@@ -37,6 +47,7 @@ PEOPLE: list[Page] = [
 
 SECTIONS = {
     "Review": REVIEW,
+    "Try and prove": TRYING,
     "Skills and tools": SKILLS_AND_TOOLS,
     "Gateway": GATEWAY,
     "People": PEOPLE,
@@ -47,7 +58,7 @@ def sidebar(request: HttpRequest) -> list[dict[str, Any]]:
     sections = []
     for title, pages in SECTIONS.items():
         items = [
-            {"title": page.title, "icon": page.icon, "link": reverse(f"admin:{page.url_name}")}
+            {"title": page.title, "icon": page.icon, "link": page.link}
             for page in pages
             if request.user.has_perm(page.permission)
         ]
