@@ -27,12 +27,12 @@ PAUSE_SECONDS = 1
 READERS_SECONDS = 5
 
 
-def catch_up(seconds: float = READERS_SECONDS) -> None:
+def catch_up(seconds: float = READERS_SECONDS, batch: int = BATCH) -> None:
     """Index what waits, the oldest first, for at most about this long."""
     deadline = monotonic() + seconds
-    while ids := list(_waiting()[:BATCH]):
+    while ids := list(_waiting()[:batch]):
         _index(ids)
-        if len(ids) < BATCH or monotonic() > deadline:
+        if len(ids) < batch or monotonic() > deadline:
             return
 
 
