@@ -18,6 +18,7 @@ class Page(NamedTuple):
 
 
 REVIEW: list[Page] = [
+    Page("Home", "monitoring", "index", "sotto_app.view_tally"),
     Page("Runs", "forum", "sotto_app_run_changelist", "sotto_app.view_run"),
 ]
 

@@ -1,0 +1,112 @@
+import re
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from django.contrib import admin
+from django.contrib.auth.models import Group
+from django.core.management import call_command
+from django.db import connection
+from django.urls import reverse
+
+from benchmarks.seeding import seed_runs
+from sotto_app.admin.navigation import SECTIONS
+from sotto_app.models import Model, Run, SearchEntry, Tally
+from sotto_app.services.review import indexing
+from tests.support.environment import eventually
+from tests.support.upstream import refuse
+
+
+def test_with_nothing_stored_it_shows_a_first_call(sotto, reviewer):
+    assert "curl http://localhost/v1/chat/completions" in reviewer.get("/admin/").text
+    sotto.chat()
+    assert "curl" not in reviewer.get("/admin/").text
+
+
+@pytest.mark.parametrize("period", ["day", "month"])
+def test_runs_that_just_ended_are_counted_by_model_and_skill(sotto, reviewer, upstream, period):
+    Model.objects.create(name="priced", input_price=1000, output_price=0)
+    sotto.post("/api/skills/", json={"name": "terse", "description": "Terse.", "body": "Brief."})
+    sotto.chat(model="priced", skills=["terse"])
+    reviewer.get("/admin/")
+    upstream.will(refuse("No."))
+    sotto.chat(model="priced")
+    tables = reviewer.get("/admin/", {"period": period}).context["tables"]
+    sums = {
+        name: (s.runs, s.failures, s.tokens, s.cost) for rows in tables.values() for name, s in rows
+    }
+    assert sums == {"priced": (2, 1, 27, 0.02), "terse": (1, 0, 27, 0.02)}
+
+
+def test_typical_and_slow_times_are_within_a_twentieth(reviewer):
+    seed_runs(100, indexed=False)
+    for number, id in enumerate(Run.objects.values_list("id", flat=True), 1):
+        Run.objects.filter(id=id).update(duration_ms=number * 1000, status="completed", model="m")
+    Run.objects.update(created_at=Run.objects.first().created_at)
+    ((_, sums),) = reviewer.get("/admin/", {"period": "week"}).context["tables"]["model"]
+    assert (sums.median_seconds, sums.slow_seconds) == pytest.approx((50, 95), rel=0.05)
+
+
+def test_indexers_side_by_side_count_each_run_once(transactional_db):
+    def index(batch):
+        indexing.catch_up(float("inf"), batch)
+        connection.close()
+
+    seed_runs(120, indexed=False)
+    with ThreadPoolExecutor() as threads:
+        list(threads.map(index, (10, 15, 20)))
+    assert sum(tally.runs for tally in Tally.objects.filter(span="day", subject="model")) == 120
+
+
+def test_a_worker_indexes_a_full_batch_unasked(worker):
+    seed_runs(indexing.BATCH, indexed=False)
+    eventually(lambda: SearchEntry.objects.count() == indexing.BATCH)
+
+
+def test_skills_that_never_fire_are_listed(sotto, member):
+    for name in ("used", "unused"):
+        sotto.post("/api/skills/", json={"name": name, "description": "A skill.", "body": "Brief."})
+    sotto.chat(skills=["used"])
+    page = member("Skill author").get("/admin/").text
+    assert re.findall(r'class="review-skill"[^>]*>(\w+)', page) == ["unused"]
+
+
+TRYING = {"Playground", "Test sets", "Evaluations"}
+PAGES = {
+    "Skill author": {"Skills", *TRYING},
+    "Reviewer": {"Home", "Runs", *TRYING},
+    "Operator": {"Home", "Upstreams", "Models", "API keys", "Tools", "MCP servers", "Memory"},
+}
+
+
+@pytest.mark.parametrize("group", PAGES)
+def test_a_group_sees_only_its_own_pages(sotto, member, group):
+    client, run = member(group), sotto.chat("A private question").run_id
+    home = client.get("/admin/").text
+    for page in (page for pages in SECTIONS.values() for page in pages if page.title != "Home"):
+        url, is_own = reverse(f"admin:{page.url_name}"), page.title in PAGES[group]
+        assert (f'href="{url}"' in home) == is_own, page.title
+        assert client.get(url, follow=True).status_code == (200 if is_own else 403), page.title
+    for tail in (
+        f"{run}/",
+        f"{run}/live/",
+        f"{run}/steps/0/request/",
+        f"{run}/messages/",
+        "export/",
+    ):
+        status = client.get(f"/admin/sotto_app/run/{tail}").status_code
+        assert status == (200 if group == "Reviewer" else 403), tail
+    for action in ("rate", "cancel", "decide"):
+        status = client.post(f"/admin/sotto_app/run/{run}/{action}/").status_code
+        assert status == (302 if group == "Reviewer" else 403), action
+
+
+def test_every_page_of_sottos_own_belongs_to_a_group(db):
+    held = set(Group.objects.values_list("permissions__content_type__model", flat=True))
+    registered = (model._meta for model in admin.site._registry)
+    assert {meta.model_name for meta in registered if meta.app_label == "sotto_app"} <= held
+
+
+def test_a_changed_group_is_left_alone_by_an_upgrade(transactional_db):
+    Group.objects.get(name="Reviewer").permissions.clear()
+    call_command("migrate", verbosity=0)
+    assert not Group.objects.get(name="Reviewer").permissions.exists()
