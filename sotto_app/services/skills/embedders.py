@@ -18,11 +18,11 @@ UPSTREAM = "upstream:"
 _SECONDS_FOR_A_MESSAGE, _SECONDS_FOR_EACH_TEXT = 5, 1
 
 
-def load_embedder(setting: str) -> Embedder:
-    """May download the model. Raises ModelUnavailable."""
+def load_embedder(setting: str, *, download: bool) -> Embedder:
+    """Raises ModelUnavailable."""
     if setting.startswith(UPSTREAM):
         return UpstreamEmbedder(setting.removeprefix(UPSTREAM).strip())
-    return LocalEmbedder(setting)
+    return LocalEmbedder(setting, download=download)
 
 
 class UpstreamEmbedder:

@@ -1,15 +1,18 @@
 """Keeping this process's matcher in step with the skills and the embedding model.
 
 Fetching the model and embedding skills happen in the background. Whoever needs a matcher waits
-a moment for that, which is enough after an edit, and otherwise gets one that goes by words.
+a moment for that, which is enough after an edit or a restart, and otherwise gets one that goes by
+words. A request never waits for a download, or for a model that has failed.
 """
 
+import asyncio
 import logging
 import threading
 from concurrent.futures import Future, wait
 from dataclasses import dataclass, field
 from functools import cache
 from time import monotonic
+from typing import Any
 
 from django.conf import settings
 from django.db import connection
@@ -44,6 +47,8 @@ class Index:
         self.embedder: Embedder | None = None
         self.failure = ""
         self._retry_at = 0.0
+        self._download_began: Future[None] = Future()
+        self._download_began.set_running_or_notify_cancel()
         self._build: Build | None = None
         self._hybrid: Matcher | None = None
         self._words: tuple[Shelf, Matcher] | None = None
@@ -72,6 +77,14 @@ class Index:
         if build and is_built and (hybrid := build.result.result()):
             return hybrid
         return words[1] if words and words[0] is shelf else None
+
+    async def catch_up(self, shelf: Shelf, patience: float) -> None:
+        build = self.prepare(shelf)
+        if build and not self.failure and (seconds := build.seconds_left(patience)):
+            ends: list[asyncio.Future[Any]] = [asyncio.wrap_future(build.result)]
+            if not self.embedder:
+                ends.append(asyncio.wrap_future(self._download_began))
+            await asyncio.wait(ends, timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
 
     def settle(self, shelf: Shelf, patience: float) -> bool:
         """Wait for matching by meaning, and say whether it is there."""
@@ -112,8 +125,16 @@ class Index:
             connection.close()
             build.result.set_result(matcher)
 
+    def _load(self) -> Embedder:
+        if not self._download_began.done():
+            try:
+                return load_embedder(self.model, download=False)
+            except ModelUnavailable:
+                self._download_began.set_result(None)
+        return load_embedder(self.model, download=True)
+
     def _embed(self, shelf: Shelf) -> Matcher:
-        self.embedder = self.embedder or load_embedder(self.model)
+        self.embedder = self.embedder or self._load()
         before = self._hybrid
         known = {id(skill) for skill in before.skills} if before else set()
         is_small_change = sum(id(skill) not in known for skill in shelf.matchable) <= _FEW_SKILLS

@@ -69,8 +69,7 @@ async def select_skills(
             index().give_up(error)
             return choose(matcher.by_words)
 
-    if (build := index().prepare(held)) and (seconds := build.seconds_left(PATIENCE_SECONDS)):
-        await asyncio.wait([asyncio.wrap_future(build.result)], timeout=seconds)
+    await index().catch_up(held, PATIENCE_SECONDS)
     if (matcher := index().ready(held)) and is_quick(matcher, messages, allowed):
         return choose(matcher)
     threads = _threads(index().model.startswith(UPSTREAM))

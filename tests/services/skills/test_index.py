@@ -66,6 +66,22 @@ def test_words_serve_until_the_model_answers(model, fires, monkeypatch):
     assert fires("supper dishes")
 
 
+def test_a_request_does_not_wait_for_a_download(model, fires, configure, monkeypatch):
+    monkeypatch.setattr(selection, "PATIENCE_SECONDS", 600)
+    stalled = threading.Event()
+
+    def download(*arguments):
+        stalled.wait()
+        raise OSError("The network is down.")
+
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
+    configure(SOTTO_EMBEDDING_MODEL=f"nobody/{uuid4()}")
+    assert fires("dinner recipes")
+    assert "being fetched" in matcher_status().message
+    stalled.set()
+    eventually(lambda: "The network is down" in matcher_status().message)
+
+
 def test_a_message_is_embedded_once(model, fires):
     eventually(is_hybrid)
     assert fires("supper dishes")
