@@ -105,6 +105,7 @@ class SkillAdmin(ModelAdmin):
         routes = [
             ("try/", trying.trial, "try"),
             ("<int:pk>/try/", trying.trial, "try"),
+            ("try/<uuid:id>/", trying.trial_of_run, "try_run"),
             ("preview/", editor.preview, "preview"),
             ("import/", transfer.upload, "import"),
             ("export/", transfer.export, "export"),

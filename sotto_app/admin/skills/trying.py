@@ -1,17 +1,23 @@
 """Trying a request, and turning a wrong result into an example or a counter-example."""
 
 from typing import Any
+from uuid import UUID
 
+from django.core.exceptions import PermissionDenied
 from django.http import HttpRequest, HttpResponse
+from django.shortcuts import get_object_or_404
 
 from sotto_app.admin.skills.editor import base_of
 from sotto_app.admin.skills.form import SkillForm
 from sotto_app.admin.skills.pages import author_of, fragment, log, page, require
-from sotto_app.models import Skill, SkillVersion
+from sotto_app.core.messages import text_of
+from sotto_app.models import Run, Skill, SkillVersion
 from sotto_app.models.fields import storable
+from sotto_app.services.runs.plans import messages_of
 from sotto_app.services.skills import editing
 from sotto_app.services.skills.checks import Invalid, findings_for
 from sotto_app.services.skills.trials import Trial, matcher_status, try_request
+from sotto_app.skills.matching.pieces import both_ends
 from sotto_app.skills.rules import Finding
 
 _UNNAMED = "this skill"
@@ -21,8 +27,7 @@ def trial(request: HttpRequest, pk: int | None = None) -> HttpResponse:
     """The editor sends its form along, and what is in that stands in for the saved skill."""
     require(request, "view")
     if request.method != "POST":
-        text = storable(request.GET.get("text", ""))
-        return page(request, "try", "Try a request", text=text, status=matcher_status())
+        return page(request, "try", "Try a request", status=matcher_status())
     text = storable(request.POST.get("text", ""))
     skill = Skill.objects.filter(pk=pk or 0).first()
     edited = _edited(request, skill)
@@ -47,6 +52,16 @@ def trial(request: HttpRequest, pk: int | None = None) -> HttpResponse:
     fired = [match.skill.name for match in result.matches if match.fired]
     as_if = edited and not _is_live(edited, skill)
     return fragment(request, "trial", rows=rows, fired=fired, as_if=as_if, **context)
+
+
+def trial_of_run(request: HttpRequest, id: UUID) -> HttpResponse:
+    """A run's last user message, tried on the skills as they are now."""
+    require(request, "view")
+    if not request.user.has_perm("sotto_app.view_run"):
+        raise PermissionDenied
+    asked = [m for m in messages_of(get_object_or_404(Run, id=id)) if m.get("role") == "user"]
+    text = storable(both_ends(text_of(asked[-1]))) if asked else ""
+    return page(request, "try", "Try a request", text=text, status=matcher_status())
 
 
 def _edited(request: HttpRequest, skill: Skill | None) -> SkillVersion | None:

@@ -110,3 +110,11 @@ def test_the_selected_skills_are_exported(ann):
     assert zipfile.ZipFile(io.BytesIO(ann.post(LIST, chosen).content)).namelist() == [
         "other/SKILL.md"
     ]
+
+
+def test_a_runs_request_can_be_tried_by_those_who_may_read_the_run(sotto, admin_client, ann):
+    run_id = sotto.chat("A tanka, please").run_id
+    url = f"{LIST}try/{run_id}/"
+    assert url in admin_client.get(f"/admin/sotto_app/run/{run_id}/").text
+    assert "A tanka, please</textarea>" in admin_client.get(url).text
+    assert ann.get(url).status_code == 403
