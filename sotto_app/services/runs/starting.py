@@ -24,8 +24,8 @@ CANCELLED = Problem("The run that has this Idempotency-Key was cancelled.", 409,
 async def start(asked: RunRequest, caller: Caller, once: Once | None) -> tuple[PlannedRun, Events]:
     """The run, which goes on as its events are read. A repeat is told how the first one ended."""
     await foreground.check_capacity()
-    first = once and await database.in_thread(once.earlier_run)
-    if not first:
+    first = await database.in_thread(once.earlier_run) if once else None
+    if first is None:
         run = await plan_run(asked, caller)
         first = await database.in_thread(reserve, run, once) if once else run.id
         if first == run.id:

@@ -22,7 +22,7 @@ def reasoning_item(id: str, text: str) -> Json:
 
 def message_item(id: str, text: str, choice: Choice | None = None) -> Json:
     """With `choice`, the reply's last message, which carries all that came with the reply."""
-    part = {"type": "output_text", "text": text, "annotations": [], "logprobs": []}
+    part: Json = {"type": "output_text", "text": text, "annotations": [], "logprobs": []}
     content, status = [part], "completed"
     if choice:
         part["annotations"] = _citations(choice.extras.get("annotations"))

@@ -122,3 +122,18 @@ def test_what_is_no_response_is_not_found(sotto):
     for id in ("resp_nothing", "%00", f"resp_{sotto.chat().run_id.replace('-', '')}"):
         with pytest.raises(openai.NotFoundError):
             sotto.sdk().responses.retrieve(id)
+
+
+def test_a_continuation_extends_the_prompt_that_a_skill_joined(sotto, upstream):
+    skill = {
+        "name": "refunds",
+        "description": "Refunds.",
+        "keywords": ["refund"],
+        "body": "Be kind.",
+    }
+    assert sotto.post("/api/skills/", json=skill).status_code == 201
+    first = respond(sotto, "I want a refund")
+    respond(sotto, "Yes, go on", previous_response_id=first.id)
+    before, after = (body["messages"] for body in upstream.bodies)
+    assert "Be kind." in before[0]["content"]
+    assert after[: len(before)] == before
