@@ -92,6 +92,7 @@ def _next_ask(plan: Plan, branch: Branch, number: int) -> Ask | None:
     if len(tries) >= ANSWER_TRIES or _cap_is_spent(plan, branch):
         return None
     notes = thinking_of(recent)
+    must_answer = wrapping_up or any(turn.data.get("unwanted_call") for turn in tries)
     if plan.strategy != "staged":
         purpose = "answer" if notes else "reply"
     else:
@@ -102,7 +103,7 @@ def _next_ask(plan: Plan, branch: Branch, number: int) -> Ask | None:
         purpose,
         branch=number,
         notes=notes,
-        may_call_tools=purpose != "think" and not wrapping_up,
+        may_call_tools=purpose != "think" and not must_answer,
         wrapping_up=wrapping_up,
         again=bool(tries),
     )
@@ -116,6 +117,8 @@ def _is_reply(turn: Turn, wrapping_up: bool) -> bool:
     """Thinking alone is no reply, and neither is silence from a model that was told to wrap up."""
     if turn.text or turn.data.get("message") or turn.data["finish"] == "content_filter":
         return True
+    if turn.data.get("unwanted_call"):
+        return False
     return turn.data.get("stopped") or not (turn.thinking or turn.usage.reasoning or wrapping_up)
 
 

@@ -145,7 +145,11 @@ PROVIDERS: dict[str, Rules] = {
                 "replay": "parts",
                 "opaque_fields": [],
                 "thinks_with_json": True,
-                "refused": ["stream_options", "user", "store", "service_tier", "safety_identifier"],
+                "refused": [
+                    *("stream_options", "user", "store", "service_tier", "safety_identifier"),
+                    *("logprobs", "top_logprobs", "logit_bias", "verbosity"),
+                    "prompt_cache_retention",
+                ],
                 "renamed": {"seed": "random_seed"},
             },
         ),

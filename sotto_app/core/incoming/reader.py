@@ -41,6 +41,7 @@ class Reader:
         self._may_be_answer: list[str] = []  # reasoning that looks like the JSON asked for
         self._envelope: list[str] = []  # the JSON of a reply with prompted tools
         self._left_out = 0  # characters of thinking past the budget
+        self._unwanted_call = False
         self._drafting = False
         self._closed = False
 
@@ -79,11 +80,22 @@ class Reader:
             self._calls = self._payloads.calls.calls(self._id_prefix)
         self._settle_misfiled_json()
         if self._envelope:
-            text, self._calls = read_prompted_reply("".join(self._envelope), self._id_prefix)
-            self._say(self._limit.feed(text))
+            self._open_envelope()
         self._say(self._limit.close())
         self._closed = True
         return self._take_events()
+
+    def _open_envelope(self) -> None:
+        """Small models copy their last call instead of reading its result. That is no reply."""
+        text, calls = read_prompted_reply("".join(self._envelope), self._id_prefix)
+        self._say(self._limit.feed(text))
+        for call in calls:
+            made = {"tool": call.name, "arguments": parse_json(call.arguments)}
+            barred = (
+                not self._ask.may_call_tools or self._plan.parameters.get("tool_choice") == "none"
+            )
+            self._unwanted_call = barred or made in self._request.just_answered
+            self._calls = [] if self._unwanted_call else calls
 
     def _take_events(self) -> list[Event]:
         events, self._events = self._events, []
@@ -199,6 +211,7 @@ class Reader:
         optional = {
             "estimated": payloads.usage is None,
             "stopped": self.has_enough,
+            "unwanted_call": self._unwanted_call,
             "reasoning_in": self._source or (self._splitter and self._splitter.tag),
             "opaque": payloads.opaque if self._calls else None,
             "message": payloads.message,

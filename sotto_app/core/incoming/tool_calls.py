@@ -1,11 +1,14 @@
 """Assembling tool calls from the fragments in which providers send them."""
 
 import json
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from sotto_app.core.messages import Json, parse_json
 from sotto_app.core.turns import Call
+
+_CUT_ANSWER = re.compile(r'\s*\{\s*"answer"\s*:\s*"((?:[^"\\]|\\["\\/bfnrt]|\\u[0-9a-fA-F]{4})*+)')
 
 
 @dataclass(slots=True)
@@ -77,4 +80,6 @@ def read_prompted_reply(text: str, id_prefix: str) -> tuple[str, list[Call]]:
     if isinstance(reply, dict) and "answer" in reply:
         answer = reply["answer"]
         return answer if isinstance(answer, str) else json.dumps(answer, ensure_ascii=False), []
+    if cut_off := _CUT_ANSWER.match(text):  # by the client's `max_tokens` or `stop`
+        return json.loads(f'"{cut_off[1]}"', strict=False), []
     return text, []

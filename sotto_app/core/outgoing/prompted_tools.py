@@ -5,12 +5,13 @@ import json
 from sotto_app.core.messages import Json, Message, parse_json, text_of, with_text
 from sotto_app.core.plan import Plan, tool_name
 
+PROTOCOL = ("tools", "tool_choice", "parallel_tool_calls")
 
-def with_prompted_tools(body: Json, plan: Plan) -> Json:
+
+def with_prompted_tools(body: Json, plan: Plan, answers: bool) -> Json:
     """The same request, without a word of the tools protocol in it."""
-    body = dict(body)
-    offered, choice = body.pop("tools", None), body.pop("tool_choice", "auto")
-    body.pop("parallel_tool_calls", None)
+    choice = tool_choice_of(body)
+    body = {name: value for name, value in body.items() if name not in PROTOCOL}
     functions = [tool["function"] for tool in plan.tools if "function" in tool]
     listing = "\n".join(json.dumps(function, ensure_ascii=False) for function in functions)
     messages = _as_plain_chat(body["messages"], plan)
@@ -18,11 +19,24 @@ def with_prompted_tools(body: Json, plan: Plan) -> Json:
         messages.insert(0, {"role": "system", "content": ""})
     messages[0] = with_text(messages[0], plan.prompts.tools.format(tools=listing))
     body["messages"] = messages
-    if offered and choice != "none":
+    if answers:
         schema = _reply_schema(functions, choice, body.get("response_format") or {})
         shape = {"name": "reply", "schema": schema}
         body["response_format"] = {"type": "json_schema", "json_schema": shape}
     return body
+
+
+def tool_choice_of(body: Json) -> Json | str:
+    return (body.get("tool_choice") or "auto") if "tools" in body else "none"
+
+
+def just_answered(body: Json) -> tuple[Json, ...]:
+    """The calls whose results end the history, unless the client demands another call."""
+    messages = body["messages"]
+    if tool_choice_of(body) != "auto" or messages[-1]["role"] != "tool":
+        return ()
+    calls = next((m["tool_calls"] for m in reversed(messages) if m.get("tool_calls")), ())
+    return tuple(map(_in_envelope, calls))
 
 
 def _as_plain_chat(messages: list[Message], plan: Plan) -> list[Message]:
@@ -44,8 +58,12 @@ def _as_plain_chat(messages: list[Message], plan: Plan) -> list[Message]:
 
 
 def _call_text(call: Json) -> str:
+    return json.dumps(_in_envelope(call), ensure_ascii=False)
+
+
+def _in_envelope(call: Json) -> Json:
     arguments = parse_json(call.get("function", {}).get("arguments", "{}"))
-    return json.dumps({"tool": tool_name(call), "arguments": arguments}, ensure_ascii=False)
+    return {"tool": tool_name(call), "arguments": arguments}
 
 
 def _reply_schema(functions: list[Json], choice: Json | str, response_format: Json) -> Json:
@@ -61,8 +79,9 @@ def _reply_schema(functions: list[Json], choice: Json | str, response_format: Js
     options = [
         _object(tool={"const": f["name"]}, arguments=inner(f.get("parameters") or _object()))
         for f in functions
+        if choice != "none"
     ]
-    if choice == "auto":
+    if choice in ("auto", "none"):
         answer = (response_format.get("json_schema") or {}).get("schema")
         kind = "object" if response_format.get("type") == "json_object" else "string"
         options.append(_object(answer=inner(answer or {"type": kind})))

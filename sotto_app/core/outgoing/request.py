@@ -7,7 +7,7 @@ from sotto_app.core.actions import Ask
 from sotto_app.core.errors import Problem
 from sotto_app.core.messages import Json
 from sotto_app.core.outgoing.caps import HEADROOM, Caps, caps_for
-from sotto_app.core.outgoing.prompted_tools import with_prompted_tools
+from sotto_app.core.outgoing.prompted_tools import just_answered, with_prompted_tools
 from sotto_app.core.outgoing.replay import REASONING_ITEMS, REPLAY
 from sotto_app.core.outgoing.responses_api import as_responses_body
 from sotto_app.core.outgoing.transcript import transcript
@@ -43,6 +43,7 @@ class UpstreamRequest:
     answer_tokens: int | None = None
     expects_json: bool = False
     prompted_tools: bool = False
+    just_answered: tuple[Json, ...] = ()  # prompted calls that would now only be repeats
 
     @property
     def streamed(self) -> bool:
@@ -92,8 +93,9 @@ def request_for(plan: Plan, ask: Ask, target: Target) -> UpstreamRequest:
             body["stream_options"] = {"include_usage": True}
             added.append("stream_options")
     prompted_tools = profile.tools == "prompted" and bool(plan.tools)
+    answered = just_answered(body) if prompted_tools else ()
     if prompted_tools:
-        body = with_prompted_tools(body, plan)
+        body = with_prompted_tools(body, plan, answers)
     reasoning = natively or (profile.strategy in NATIVE and not profile.off)
     path, body = _in_dialect(body, profile, reasoning)
     return UpstreamRequest(
@@ -104,7 +106,8 @@ def request_for(plan: Plan, ask: Ask, target: Target) -> UpstreamRequest:
         stops=_stops(plan) if answers else (),
         answer_tokens=caps.answer,
         expects_json=answers and wants_json(plan.parameters),
-        prompted_tools=prompted_tools and ask.may_call_tools,
+        prompted_tools=prompted_tools and answers,
+        just_answered=answered,
     )
 
 

@@ -1,0 +1,125 @@
+"""Each provider's documented limits hold at every effort, whatever else the client sends."""
+
+import pytest
+
+from sotto_app.core.providers import PROVIDERS
+from sotto_app.core.thinking import EFFORTS
+from tests.support.client import user
+from tests.support.upstream import Raw, Say
+
+TOOLS = [{"type": "function", "function": {"name": "look"}}]
+THREE = {"low", "medium", "high"}
+SAMPLING = {"temperature": 0.5, "top_p": 0.5, "presence_penalty": 1, "frequency_penalty": 1}
+SAMPLING |= {"logprobs": True, "top_logprobs": 1, "logit_bias": {"1": 1}}
+
+# The values of `reasoning_effort` that a model takes.
+TAKES = {
+    ("openai", "gpt-4.1"): set(),
+    ("openai", "gpt-5-chat-latest"): set(),
+    ("openai", "o3"): THREE,
+    ("openai", "gpt-5-mini"): THREE | {"minimal"},
+    ("openai", "gpt-5.1"): THREE | {"none"},
+    ("azure", "gpt-5.4"): THREE | {"none", "xhigh"},
+    ("openai", "gpt-6-astra"): THREE | {"xhigh", "max"},
+    ("vllm", "Qwen3-8B"): set(EFFORTS) - {"none"},
+    ("ollama", "qwen3"): THREE | {"none", "max"},
+    ("ollama", "llama3.1"): {"none"},
+    ("lmstudio", "gpt-oss-20b"): THREE | {"none"},
+    ("deepseek", "deepseek-v4"): {"low", "high", "max"},
+    ("groq", "qwen/qwen3-32b"): {"none", "default"},
+    ("groq", "openai/gpt-oss-120b"): THREE,
+    ("groq", "llama-3.3-70b"): set(),
+    ("mistral", "mistral-medium-latest"): {"none", "high"},
+    ("mistral", "mistral-large-latest"): set(),
+    ("gemini", "gemini-2.5-flash"): {"none"},
+    ("gemini", "gemini-2.5-pro"): set(),
+    ("anthropic", "claude-sonnet-4-5"): set(),
+    ("openrouter", "openai/gpt-5.2"): set(),
+}
+
+
+@pytest.fixture
+def sent(sotto, upstream, settings):
+    """What an upstream of this provider is sent for one request."""
+
+    def ask(provider, model, messages="Hello.", **fields):
+        settings.UPSTREAM_PROVIDER = provider
+        upstream.script = lambda body: (
+            Raw({"status": "completed", "output": []}) if "input" in body else Say("Yes.")
+        )
+        assert sotto.chat(messages, model=model, **fields).status == 200
+        return upstream.bodies[-1]
+
+    return ask
+
+
+def test_every_effort_becomes_one_that_the_model_takes(sent):
+    def used(provider, model):
+        bodies = [sent(provider, model, reasoning_effort=effort) for effort in EFFORTS]
+        assert not any("thinking_config" in str(b) and "reasoning_effort" in b for b in bodies)
+        return {body["reasoning_effort"] for body in bodies if "reasoning_effort" in body}
+
+    assert {where: used(*where) for where in TAKES} == TAKES
+
+
+def test_openrouters_efforts_end_at_xhigh(sent):
+    body = sent("openrouter", "openai/gpt-5.2", reasoning_effort="max")
+    assert body["reasoning"] == {"effort": "xhigh"}
+
+
+def test_llamacpp_gets_its_switch_and_its_budget(sent):
+    off = sent("llamacpp", "qwen3", thinking={"enabled": False})
+    assert off["chat_template_kwargs"] == {"enable_thinking": False}
+    assert (
+        sent("llamacpp", "qwen3", thinking={"budget_tokens": 99})["reasoning_budget_tokens"] == 99
+    )
+
+
+def test_a_reasoner_at_openai_gets_sampling_only_while_it_does_not_reason(sent):
+    for provider in ("openai", "azure"):
+        refused = {*SAMPLING, "max_tokens"}
+        assert not refused & sent(provider, "gpt-5.2", max_tokens=99, **SAMPLING).keys()
+        assert not refused & sent(provider, "gpt-5", reasoning_effort="none", **SAMPLING).keys()
+        assert "top_p" in sent(provider, "gpt-5.2", reasoning_effort="none", **SAMPLING)
+
+
+def test_the_responses_api_is_used_only_where_chat_would_refuse(sent):
+    def uses_it(model, **fields):
+        return "input" in sent("openai", model, **fields)
+
+    assert uses_it("gpt-5.4", tools=TOOLS) and uses_it("gpt-5-pro")
+    assert uses_it("gpt-6-astra", tools=TOOLS, reasoning_effort="none")
+    assert not uses_it("gpt-5.2", tools=TOOLS) and not uses_it("gpt-5.6")
+    assert (
+        sent("openai", "gpt-5.6", tools=TOOLS, reasoning_effort="none")["reasoning_effort"]
+        == "none"
+    )
+
+
+def test_ollama_gets_neither_tool_choice_nor_max_completion_tokens(sent):
+    body = sent("ollama", "qwen3", tools=TOOLS, tool_choice="auto", max_completion_tokens=99)
+    assert body["max_tokens"] == 99 and not {"tool_choice", "max_completion_tokens"} & body.keys()
+    assert "tools" not in sent("ollama", "qwen3", tools=TOOLS, tool_choice="none")
+
+
+def test_anthropic_is_told_the_schema_that_it_would_ignore(sent):
+    shape = {"name": "s", "schema": {"required": ["colour"]}}
+    form = {"type": "json_schema", "json_schema": shape}
+    body = sent("anthropic", "claude-sonnet-4-5", response_format=form)
+    assert "response_format" not in body and "colour" in body["messages"][-1]["content"]
+
+
+def test_no_provider_gets_the_developer_role_several_choices_or_sottos_fields(sent):
+    messages = [{"role": role, "content": "Be brief."} for role in ("system", "developer")]
+    for provider in PROVIDERS:
+        fields = {"n": 2, "skills": [], "server_tools": [], "thinking": {"effort": "low"}}
+        body = sent(provider, "plain", [*messages, user("Hello.")], **fields)
+        assert [message["role"] for message in body["messages"]] == ["system", "user"]
+        assert not {"n", "skills", "server_tools"} & body.keys()
+        assert "effort" not in body.get("thinking", {})
+
+
+def test_mistral_gets_no_field_that_its_schema_lacks(sent):
+    fields = SAMPLING | {"store": False, "verbosity": "low", "prompt_cache_retention": "24h"}
+    known = {"model", "messages", "temperature", "top_p", "presence_penalty", "frequency_penalty"}
+    assert sent("mistral", "mistral-large-latest", **fields).keys() == known
