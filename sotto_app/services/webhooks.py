@@ -6,6 +6,7 @@ import logging
 import secrets
 from base64 import b64decode, b64encode
 from collections.abc import Sequence
+from contextlib import suppress
 from datetime import timedelta
 from time import time
 from uuid import UUID
@@ -17,6 +18,7 @@ from sotto_app.models import ApiKey, WebhookDelivery
 from sotto_app.models.fields import UnreadableSecret, seal, storable, unseal
 from sotto_app.runtime import codec
 from sotto_app.services import database
+from sotto_app.services.database import DatabaseDown
 from sotto_app.services.tools.policy import address_policy
 from sotto_app.tools.outbound import open_request
 from sotto_app.tools.tool import ToolError
@@ -63,9 +65,13 @@ def take_due(most: int) -> list[WebhookDelivery]:
 
 
 async def deliver(delivery: WebhookDelivery) -> None:
+    key = delivery.run.key
+    if not (key and key.webhook_url and key.sealed_webhook_secret):
+        await _record(delivery, "The key no longer has a webhook.", ())
+        return
     try:
         async with asyncio.timeout(TIMEOUT_SECONDS):
-            status = await _post(delivery)
+            status = await _post(delivery, key)
         error = "" if 200 <= status < 300 else f"The receiver answered with HTTP {status}."
     except TimeoutError:
         error = f"The receiver did not answer within {TIMEOUT_SECONDS} seconds."
@@ -73,14 +79,11 @@ async def deliver(delivery: WebhookDelivery) -> None:
         error = str(refusal)
     if error:
         logger.warning("A webhook failed. %s", error, extra={"run_id": str(delivery.run_id)})
-    await database.in_thread(_record, delivery, error)
+    await _record(delivery, error, RETRY_SECONDS[delivery.attempts :])
 
 
-async def _post(delivery: WebhookDelivery) -> int:
-    run, key = delivery.run, delivery.run.key
-    assert key
-    if not key.webhook_url or not key.sealed_webhook_secret:
-        raise ToolError("The key no longer has a webhook URL and secret.")
+async def _post(delivery: WebhookDelivery, key: ApiKey) -> int:
+    run = delivery.run
     event = {
         "id": f"evt_{run.id.hex}",
         "object": "event",
@@ -106,11 +109,13 @@ def _signed(secret: str, id: str, body: bytes) -> dict[str, str]:
     }
 
 
-def _record(delivery: WebhookDelivery, error: str) -> None:
-    now, waits = timezone.now(), RETRY_SECONDS[delivery.attempts :]
-    WebhookDelivery.objects.filter(pk=delivery.pk, delivered_at=None).update(
-        attempts=delivery.attempts + 1,
-        error=storable(error[:500]),
-        delivered_at=None if error else now,
-        due_at=now + timedelta(seconds=waits[0]) if error and waits else None,
-    )
+async def _record(delivery: WebhookDelivery, error: str, waits: Sequence[int]) -> None:
+    now = timezone.now()
+    with suppress(DatabaseDown):  # It falls due again.
+        await database.in_thread(
+            WebhookDelivery.objects.filter(pk=delivery.pk, delivered_at=None).update,
+            attempts=delivery.attempts + 1,
+            error=storable(error[:500]),
+            delivered_at=None if error else now,
+            due_at=now + timedelta(seconds=waits[0]) if error and waits else None,
+        )

@@ -1,3 +1,5 @@
+import threading
+
 import pytest
 
 from tests.support.upstream import Raw
@@ -9,3 +11,16 @@ def tool(new_upstream):
     server = new_upstream()
     server.will(Raw(b"found"))
     return server
+
+
+@pytest.fixture
+def hold():
+    """Keeps a scripted reply waiting until it is set."""
+    event = threading.Event()
+    yield event
+    event.set()
+
+
+@pytest.fixture
+def short_lease(settings):
+    settings.SOTTO_LEASE_SECONDS = 1

@@ -23,7 +23,7 @@ def queue(client, text="What is two and two?", **fields):
 
 
 def reaches(run_id, status):
-    return eventually(lambda: Run.objects.filter(id=run_id, status=status).first())
+    return eventually(lambda: Run.objects.filter(id=run_id, status=status).first(), 30)
 
 
 def steps(run_id, kind=None):

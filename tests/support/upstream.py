@@ -101,6 +101,7 @@ class Seen:
     path: str  # with its query
     headers: dict
     body: dict
+    raw: bytes
 
 
 class Upstream:
@@ -146,7 +147,8 @@ class Upstream:
 
     async def _serve(self, request):
         body = json.loads(await request.read() or "{}")
-        self.seen.append(Seen(request.method, request.path_qs, request.headers.copy(), body))
+        raw = await request.read()
+        self.seen.append(Seen(request.method, request.path_qs, request.headers.copy(), body, raw))
         reply = self.script(body)
         self.open += 1
         try:

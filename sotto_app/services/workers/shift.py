@@ -72,6 +72,8 @@ class Shift:
         run, steps = await _patiently(
             partial(database.in_thread, lambda: (load_run(row), steps_of(row)))
         )
+        if earlier := self._journals.get(row.id):  # Its lease ran out in this very process.
+            earlier.lose_lease()
         journal = self._journals[row.id] = Journal(run, len(steps), row.lease_epoch, True)
         self._shell = _WorkerShell(journal)
         if row.crashes:
@@ -81,7 +83,7 @@ class Shift:
             outcome = await journal.while_held(outcome_of, events)
             await _patiently(partial(journal.write, steps, outcome.status, outcome))
         finally:
-            if self._journals.get(row.id) is journal:  # It may have been claimed here again.
+            if self._journals.get(row.id) is journal:
                 del self._journals[row.id]
 
 

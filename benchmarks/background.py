@@ -1,0 +1,102 @@
+"""Measure background runs: `python -m benchmarks.background`
+
+The model and the tools answer at once, so the figures are Sotto's own cost. They share the machine
+with the workers and the database.
+"""
+
+import argparse
+import time
+from contextlib import ExitStack
+from pathlib import Path
+from statistics import median, quantiles
+from tempfile import TemporaryDirectory
+
+import psutil
+
+from benchmarks.crash_drill import PATIENCE, STEPS, Workload
+from tests.support.databases import Postgres, Redis
+from tests.support.environment import eventually
+from tests.support.servers import Process, Site
+from tests.support.upstream import Say, Upstream
+
+
+class Installation(ExitStack):
+    def __init__(self, with_services: bool) -> None:
+        super().__init__()
+        folder = Path(self.enter_context(TemporaryDirectory(prefix="sotto-bench-")))
+        self.site, self.work = Site(folder), Workload(Upstream(), Upstream(), tool_seconds=0)
+        self.site.variables["UPSTREAM_BASE_URL"] = self.work.model.url
+        if with_services:
+            self.callback((postgres := Postgres()).close)
+            self.callback((redis := Redis(folder)).stop)
+            self.site.variables |= {"DATABASE_URL": postgres.new_database(), "REDIS_URL": redis.url}
+        self.callback(self.site.close)
+        self.client = self.site.serve("--no-worker").client
+        self.work.register(self.client)
+
+    def start_workers(self, count: int) -> list[Process]:
+        workers = [self.site.start("worker") for _ in range(count)]
+        eventually(lambda: all("is ready" in worker.output for worker in workers), PATIENCE)
+        return workers
+
+    def throughput(self, workers: int, runs: int) -> tuple[float, float]:
+        """Tool steps a second, and the workers' CPU milliseconds for each."""
+        started = self.start_workers(workers)
+        processes = [psutil.Process(worker.pid) for worker in started]
+        model, sdk = self.work.model, self.client.sdk()
+        for process in processes:  # so that queueing is not what is measured
+            process.suspend()
+        self.work.queue(sdk, runs)
+        calls = len(model.seen) + runs * (STEPS + 1)
+        cpu, began = _cpu_seconds(processes), time.monotonic()
+        for process in processes:
+            process.resume()
+        eventually(lambda: len(model.seen) >= calls, 10 * PATIENCE)
+        seconds, cpu = time.monotonic() - began, _cpu_seconds(processes) - cpu
+        if faults := self.work.judge(self.client).faults:
+            raise SystemExit("\n".join(faults))
+        for worker in started:
+            worker.kill()
+        return runs * STEPS / seconds, cpu * 1000 / (runs * STEPS)
+
+    def start_delays(self, runs: int) -> list[float]:
+        """Milliseconds from sending a request to its first model call, on an idle worker."""
+        self.start_workers(1)
+        arrivals, delays, sdk = [], [], self.client.sdk()
+        self.work.model.script = lambda body: arrivals.append(time.monotonic()) or Say("Done.")
+        for number in range(runs + 1):
+            time.sleep(0.05 + number % 10 / 100)  # out of step with any polling
+            began = time.monotonic()
+            sdk.responses.create(model="scripted", input="Go.", background=True)
+            eventually(lambda: arrivals)
+            delays.append((arrivals.pop() - began) * 1000)
+        return delays[1:]
+
+
+def _cpu_seconds(processes: list[psutil.Process]) -> float:
+    return sum(sum(process.cpu_times()[:2]) for process in processes)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--runs", type=int, default=200)
+    parser.add_argument("--starts", type=int, default=50)
+    options = parser.parse_args()
+    for name, with_services in (
+        ("SQLite and the filesystem", False),
+        ("PostgreSQL and Redis", True),
+    ):
+        print(name, flush=True)
+        with Installation(with_services) as installation:
+            for workers in (1, 2):
+                rate, cpu = installation.throughput(workers, options.runs)
+                print(f"  {workers} worker(s): {rate:.0f} tool steps/s, {cpu:.1f} ms of CPU each")
+            delays = installation.start_delays(options.starts)
+            slow = quantiles(delays, n=20, method="inclusive")[-1]
+            print(
+                f"  Request to first model call: median {median(delays):.0f} ms, p95 {slow:.0f} ms"
+            )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,80 @@
+"""Real processes, really killed."""
+
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import pytest
+
+from benchmarks.crash_drill import Drill, Workload
+from tests.support.environment import ROOT, clean_environment, eventually
+from tests.support.upstream import Say
+
+
+@pytest.fixture
+def work(upstream, tool):
+    return Workload(upstream, tool, tool_seconds=0.15)
+
+
+def worker_of(server, other_than=None):
+    def find():
+        children = psutil.Process(server.pid).children()
+        return next((child for child in children if child != other_than), None)
+
+    return eventually(find, 60)
+
+
+def has_gone(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def test_runs_survive_killed_and_frozen_workers_and_restarts(site, postgres, redis_server, work):
+    verdict = Drill(site, postgres, redis_server, work, lease=2).run(runs=15, kills=2)
+    assert verdict.faults == []
+    assert verdict.resumed_runs
+
+
+def test_runs_survive_the_whole_default_server_being_killed(site, work, upstream, tool, hold):
+    site.variables |= {"UPSTREAM_BASE_URL": upstream.url, "SOTTO_LEASE_SECONDS": 2}
+    first, script = site.serve(), upstream.script
+    upstream.script = lambda body: script(body) if "tools" in body else Say("Never.", hold=hold)
+    work.register(first.client)
+    with ThreadPoolExecutor() as pool:
+        pool.submit(first.client.chat)
+        foreground = eventually(lambda: first.client.get("/api/runs/").json()["results"])[0]["id"]
+        work.queue(first.client.sdk(), 5)
+        eventually(lambda: tool.open, 60)
+        first.kill()
+
+    second = site.serve()
+    verdict = work.judge(second.client)
+    assert (verdict.faults, verdict.resumed_runs > 0) == ([], True)
+    assert second.client.get(f"/api/runs/{foreground}/").json()["status"] == "failed"
+    eventually(lambda: not any((site.folder / "data/queue/messages").iterdir()))
+
+    worker = worker_of(second)
+    second.popen.terminate()
+    assert (second.popen.wait(60), has_gone(worker)) == (0, True)
+    assert "Traceback" not in second.output
+
+
+def test_the_servers_worker_is_restarted_and_does_not_outlive_it(site):
+    server = site.serve()
+    (first := worker_of(server)).kill()
+    second = worker_of(server, other_than=first)
+    server.popen.kill()
+    eventually(lambda: has_gone(second), 60)
+
+
+def test_a_web_process_loads_no_celery_until_it_queues_a_run(tmp_path):
+    program = (
+        "import sys, sotto_site.asgi, sotto_site.urls, sotto_app.api.openai.urls;"
+        "import sotto_app.management.commands.serve;"
+        "sys.exit('celery' in sys.modules or 'kombu' in sys.modules)"
+    )
+    variables = clean_environment(SOTTO_DATA_DIR=tmp_path)
+    assert subprocess.run([sys.executable, "-c", program], cwd=ROOT, env=variables).returncode == 0
