@@ -1,4 +1,5 @@
 import json
+import re
 
 from django.core.files.uploadedfile import SimpleUploadedFile
 
@@ -46,6 +47,13 @@ def test_a_forks_untouched_message_stays_as_it_was(sotto, upstream, worker, revi
     assert upstream.bodies[1] == upstream.bodies[0]
 
 
+def test_a_fork_can_be_compared_with_its_original_and_its_other_forks(sotto, reviewer):
+    parent, _ = sotto.chat().run_id, sotto.chat()
+    one, two = (sotto.post(f"/api/runs/{parent}/fork/", json={"position": 0}) for _ in range(2))
+    page = reviewer.get(f"{ADMIN}/run/{one.json()['id']}/compare/").text
+    assert re.findall(r'"\?with=([\w-]+)', page) == [parent, two.json()["id"]]
+
+
 def test_text_stays_text_on_every_page(sotto, upstream, worker, reviewer):
     text = f"{MARKUP}\0\ud800"
     upstream.will(Say(f"<think>{text}</think>{text}"))
@@ -60,7 +68,7 @@ def test_text_stays_text_on_every_page(sotto, upstream, worker, reviewer):
         f"{ADMIN}/run/{first}/fork/",
         f"{ADMIN}/run/{first}/compare/?with={MARKUP}",
         f"{ADMIN}/run/{first}/compare/?with={second}",
-        f"{ADMIN}/case/",
+        f"{ADMIN}/case/?q=alert",
         f"{ADMIN}/case/{case.pk}/change/",
         f"{ADMIN}/testset/{case.test_set_id}/change/",
         f"{ADMIN}/evaluation/",

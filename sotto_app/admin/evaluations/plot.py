@@ -8,6 +8,7 @@ from sotto_app.services.evaluations.report import Report, Score
 
 LEFT, RIGHT, TOP, BOTTOM = 48, 490, 16, 216
 TICKS = 4
+LETTER = 14  # the room that one takes
 
 
 class Tick(NamedTuple):
@@ -21,6 +22,7 @@ class Point(NamedTuple):
     y: int
     low: int  # the ends of its interval
     high: int
+    letter_x: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,12 +45,25 @@ def plot_of(report: Report) -> Plot | None:
     def y(rate: float) -> int:
         return round(BOTTOM - (BOTTOM - TOP) * rate)
 
+    points: list[Point] = []
+    for score, spent in report.spending:
+        at, (low, high) = (x(spent), y(score.rate or 0)), score.interval
+        points.append(Point(score, *at, y(low), y(high), _free_place(*at, points)))
     return Plot(
         "Cost of a case" if report.is_priced else "Tokens for a case (no price is set)",
         [Tick(x(n * step), f"{sign}{n * step:,.{decimals}f}") for n in range(TICKS + 1)],
         [Tick(y(n / TICKS), f"{n / TICKS:.0%}") for n in range(TICKS + 1)],
-        [Point(s, x(spent), y(s.rate or 0), *map(y, s.interval)) for s, spent in report.spending],
+        points,
     )
+
+
+def _free_place(x: int, y: int, placed: list[Point]) -> int:
+    """Beside its point, toward the middle, and past any letter that is there already."""
+    step = LETTER if x < (LEFT + RIGHT) / 2 else -LETTER
+    x += step
+    while any(abs(x - each.letter_x) < LETTER and abs(y - each.y) < LETTER for each in placed):
+        x += step
+    return x
 
 
 def _round_step(least: float) -> float:

@@ -10,7 +10,7 @@ from django.shortcuts import redirect
 from django.urls import reverse
 from django.utils.html import format_html
 from unfold.admin import ModelAdmin
-from unfold.widgets import UnfoldAdminFileFieldWidget
+from unfold.widgets import UnfoldAdminFileFieldWidget, UnfoldAdminTextareaWidget
 
 from sotto_app.models import Case, TestSet
 from sotto_app.services.evaluations import case_files
@@ -31,6 +31,7 @@ class TestSetForm(forms.ModelForm):
     class Meta:
         model = TestSet
         fields = ["name", "description"]
+        widgets = {"description": UnfoldAdminTextareaWidget(attrs={"rows": 2})}
 
     def clean_file(self) -> list[Case]:
         if not (file := self.cleaned_data["file"]):

@@ -15,7 +15,7 @@ from sotto_app.services.trying import tools
 from sotto_app.services.trying.traces import answer_of, load_trace
 
 SAVED_RUNS = "Saved runs"
-LONGEST_EXACT = 60
+LONGEST_EXACT = 30  # A longer answer is rarely worded the same way twice.
 
 
 @transaction.atomic

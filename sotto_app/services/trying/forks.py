@@ -3,14 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
 
-from django.db.models import Q
-
 from sotto_app.core.errors import RequestError
 from sotto_app.core.messages import Json, Message
 from sotto_app.core.plan import Plan
 from sotto_app.core.steps import Step
 from sotto_app.core.turns import branches_of
-from sotto_app.models import Run
+from sotto_app.models import Run, RunLabel
 from sotto_app.services import database
 from sotto_app.services.keys import Caller
 from sotto_app.services.runs import background
@@ -21,6 +19,7 @@ from sotto_app.services.trying import tools
 from sotto_app.services.trying.traces import load_trace
 
 ORIGIN = "fork"
+LABEL = "forked_from"
 MOST_RELATIVES = 20
 
 
@@ -58,7 +57,7 @@ async def fork(parent: Run, position: int, overrides: Overrides, caller: Caller)
         skills=overrides.skills,
         server_tools=await tools.still_usable(wanted, caller),
         end_user=parent.end_user,
-        metadata=parent.metadata | {"forked_from": str(parent.id)},
+        metadata=parent.metadata | {LABEL: str(parent.id)},
         details={"parent": str(parent.id), "history": history_source(parent)},
     )
     keeps_skills = overrides.skills is None and not overrides.match_skills
@@ -72,9 +71,11 @@ async def fork(parent: Run, position: int, overrides: Overrides, caller: Caller)
 
 
 def relatives_of(run: Run) -> list[Run]:
-    """Its parent, and the forks of either. A fork is in its parent's conversation."""
-    family = Run.objects.filter(conversation=run.conversation).exclude(pk=run.pk)
-    return list(family.filter(Q(origin=ORIGIN) | Q(pk=run.details.get("parent")))[:MOST_RELATIVES])
+    """Its parent, and the latest forks of either."""
+    parents = [run.details["parent"]] if run.origin == ORIGIN else []
+    digests = [RunLabel.digest_of(LABEL, each) for each in (run.id, *parents)]
+    forks = Run.objects.filter(labels__digest__in=digests, origin=ORIGIN).exclude(pk=run.pk)
+    return [*Run.objects.filter(pk__in=parents), *forks[:MOST_RELATIVES]]
 
 
 def _copies(steps: Sequence[Step], position: int) -> list[Step]:
