@@ -38,8 +38,10 @@ def networks(name: str, default: str) -> list[str]:
 
 
 def number(name: str, default: float) -> float:
+    if not text(name):
+        return default
     try:
-        value = float(text(name, str(default)))
+        value = float(text(name))
     except ValueError:
         value = 0
     if not 0 < value < float("inf"):

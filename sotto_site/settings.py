@@ -86,6 +86,7 @@ STIGMEM_SOURCE_ENTITY = env.text("STIGMEM_SOURCE_ENTITY")
 
 DATABASE_URL = env.url("DATABASE_URL", ("postgres", "postgresql", "sqlite"))
 REDIS_URL = env.url("REDIS_URL", ("redis", "rediss"))
+SOTTO_RETENTION_DAYS = env.number("SOTTO_RETENTION_DAYS", 0)
 
 _database = environ.Env.db_url_config(DATABASE_URL or "sqlite://:memory:")
 if not DATABASE_URL:
@@ -93,7 +94,7 @@ if not DATABASE_URL:
 if _database["ENGINE"].endswith("sqlite3"):
     _database["OPTIONS"] = {
         # A committed trace survives a crash of the process. A power cut can cost the last few.
-        "init_command": "PRAGMA journal_mode=WAL; PRAGMA synchronous=NORMAL",
+        "init_command": "PRAGMA journal_mode=WAL; PRAGMA synchronous=NORMAL; PRAGMA secure_delete=1",
         "transaction_mode": "IMMEDIATE",
         "timeout": 20,
     }

@@ -7,7 +7,7 @@ from sotto_app.api.body_limit import serve_limited
 from sotto_app.api.openai import handler
 from sotto_app.api.openai.handler import Receive, Scope, Send
 from sotto_app.models.fields import storable
-from sotto_app.services import database, totals, upstreams
+from sotto_app.services import database, housekeeping, totals, upstreams
 from sotto_app.services.review import indexing
 from sotto_app.services.runs.foreground import open_runs
 from sotto_app.services.runs.keeper import keeping
@@ -41,9 +41,11 @@ async def _lifespan(receive: Receive, send: Send) -> None:
     gc.freeze()
     gc.set_threshold(20_000, 20, 20)
     await send({"type": "lifespan.startup.complete"})
+    stop_tidying = housekeeping.start().set
     async with keeping(open_runs), indexing.keeping_up(indexing.WEB_BACKLOG):
         await warm_up()
         await receive()
+    stop_tidying()
     await upstreams.close()
     await database.in_thread(totals.flush)
     await send({"type": "lifespan.shutdown.complete"})

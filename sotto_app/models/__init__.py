@@ -6,7 +6,7 @@ from sotto_app.models.keys import ApiKey, KeyUsage
 from sotto_app.models.operations import SignInAttempt, Total
 from sotto_app.models.review import Rating, RunLabel, SearchEntry, Tally, UnindexedRun
 from sotto_app.models.revisions import Revision
-from sotto_app.models.runs import Reply, Run, RunSkill, Setup, StoredMessage, StoredStep
+from sotto_app.models.runs import Replay, Reply, Run, RunSkill, Setup, StoredMessage, StoredStep
 from sotto_app.models.skills import Skill, SkillFile, SkillVector, SkillVersion
 from sotto_app.models.tools import McpServer, Memory, Tool
 from sotto_app.models.upstreams import Model, Route, Upstream
@@ -21,6 +21,7 @@ __all__ = [
     "Memory",
     "Model",
     "Rating",
+    "Replay",
     "Reply",
     "Revision",
     "Route",

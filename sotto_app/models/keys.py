@@ -47,6 +47,10 @@ class ApiKey(models.Model):
     hide_reasoning = models.BooleanField(
         default=False, help_text="Send no thinking to this key, since thinking may quote a skill."
     )
+    keep_no_text = models.BooleanField(
+        default=False,
+        help_text="Its runs keep their figures once they end, but no message, thinking or answer.",
+    )
     requests_per_minute = _a_minute("requests a minute", "Refused requests do not count.")
     tokens_per_minute = _a_minute("tokens a minute", "Input, thinking and output together.")
     monthly_budget = models.FloatField(

@@ -71,6 +71,7 @@ class Run(models.Model):
     setup = models.ForeignKey(Setup, models.DO_NOTHING, null=True, related_name="runs")
     plan = JSONTextField(default=dict)
     loopback_only = models.BooleanField(default=False)  # where Sotto listened when it was planned
+    keeps_text = models.BooleanField(default=True)  # as its key said when it was planned
     details = JSONTextField(default=dict)  # what its origin needs to present or resume it
 
     prompt_tokens = models.BigIntegerField(default=0)
@@ -168,3 +169,17 @@ class Reply(models.Model):
 
     def __str__(self) -> str:
         return self.fingerprint
+
+
+class Replay(models.Model):
+    """See `services.runs.replays`."""
+
+    run = models.OneToOneField(Run, models.CASCADE, primary_key=True, related_name="+")
+    sealed_steps = models.TextField(blank=True)
+    expires_at = models.DateTimeField(db_index=True)
+
+    class Meta:
+        default_permissions = ()
+
+    def __str__(self) -> str:
+        return str(self.pk)

@@ -42,6 +42,7 @@ class Caller:
     allowed_tools: tuple[str, ...] = ()
     hide_reasoning: bool = False
     allowance: Allowance | None = None
+    keeps_text: bool = True
 
     @classmethod
     def of(cls, key: ApiKey) -> "Caller":
@@ -53,6 +54,7 @@ class Caller:
             tuple(key.allowed_tools),
             key.hide_reasoning,
             Allowance.of(key),
+            not key.keep_no_text,
         )
 
     def may_use_model(self, name: str) -> bool:

@@ -40,9 +40,9 @@ def request_answered(status: int) -> None:
     totals.add([(("requests", str(status)), 1)])
 
 
-def run_ended(run: PlannedRun, steps: Sequence[Step], status: str) -> None:
+def run_ended(run: PlannedRun | Run, name: str, steps: Sequence[Step], status: str) -> None:
     seconds = (timezone.now() - run.created_at).total_seconds()
-    usage, model = usage_of(steps), _model_label(run, steps)
+    usage, model = usage_of(steps), _model_label(storable(name), steps)
     totals.add(
         [
             (("runs", model, str(status)), 1),
@@ -53,7 +53,7 @@ def run_ended(run: PlannedRun, steps: Sequence[Step], status: str) -> None:
             (("cost_dollars", model), cost_of(steps) or 0),
             (("seconds", model), seconds),
             (("bucket", model, str(bisect_left(BUCKETS, seconds))), 1),
-            *((series, 1) for series in _calls(run, steps)),
+            *((series, 1) for series in _calls(steps)),
         ]
     )
     fields = {"status": status, "model": model, "key": run.key_id, "tokens": usage.total}
@@ -61,19 +61,19 @@ def run_ended(run: PlannedRun, steps: Sequence[Step], status: str) -> None:
     logger.info("A run ended", extra={"run_id": run.id, "fields": fields})
 
 
-def _model_label(run: PlannedRun, steps: Sequence[Step]) -> str:
+def _model_label(name: str, steps: Sequence[Step]) -> str:
     """A client may send any name, so one becomes a label only once an upstream has served it."""
-    name = storable(run.plan.model)
     if name not in _models and len(_models) < MOST_MODELS:
         _models.update(name for step in steps if step.type == "model_call")
     return name if name in _models else "other"
 
 
-def _calls(run: PlannedRun, steps: Sequence[Step]) -> Iterator[Series]:
+def _calls(steps: Sequence[Step]) -> Iterator[Series]:
+    started = {step.name for step in steps if step.type == "tool_started"}  # no invented name
     for step in steps:
         if step.type == "error" and "upstream" in step.data:
             yield "upstream_errors", step.data["upstream"], str(step.data.get("status"))
-        elif step.type == "tool_result" and any(t.name == step.name for t in run.plan.server_tools):
+        elif step.type == "tool_result" and step.name in started:
             yield "tool_calls", step.name, "failed" if step.data.get("failed") else "ok"
 
 

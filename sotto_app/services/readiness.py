@@ -3,11 +3,10 @@
 import asyncio
 from collections.abc import Awaitable
 
-from django.conf import settings
-
 from sotto_app.models import Revision
 from sotto_app.services import database
 from sotto_app.services.runs.writer import writer
+from sotto_app.services.workers.health import broker_problem
 
 PATIENCE_SECONDS = 2
 
@@ -31,13 +30,4 @@ async def _database() -> bool:
 
 
 async def _broker() -> bool:
-    if not settings.REDIS_URL:
-        return True
-    from redis import RedisError
-    from redis.asyncio import Redis
-
-    try:
-        async with Redis.from_url(settings.REDIS_URL) as redis:
-            return bool(await redis.ping())
-    except RedisError:
-        return False
+    return await asyncio.to_thread(broker_problem) is None

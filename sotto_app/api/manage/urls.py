@@ -2,6 +2,7 @@ from django.urls import path
 from drf_spectacular.views import SpectacularAPIView
 from rest_framework.routers import SimpleRouter
 
+from sotto_app.api.manage.forgetting import ForgetView
 from sotto_app.api.manage.forks import ForkView
 from sotto_app.api.manage.keys import KeyViewSet
 from sotto_app.api.manage.run_control import ApproveView, CancelView, RejectView
@@ -21,6 +22,7 @@ router.register("runs", RunViewSet)
 urlpatterns = [
     path("schema/", SpectacularAPIView.as_view(), name="schema"),
     path("skills/export.zip", SkillExportView.as_view()),
+    path("runs/forget/", ForgetView.as_view()),
     path("runs/<uuid:id>/cancel/", CancelView.as_view()),
     path("runs/<uuid:id>/approve/", ApproveView.as_view()),
     path("runs/<uuid:id>/reject/", RejectView.as_view()),

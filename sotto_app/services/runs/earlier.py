@@ -16,12 +16,14 @@ from sotto_app.core.history import Fingerprint
 from sotto_app.core.steps import Step
 from sotto_app.core.turns import Turn, turns_behind
 from sotto_app.models import StoredStep
+from sotto_app.services.runs import replays
 
 BATCH = 500
 
 # The ORM takes several times longer to build this query than the database takes to answer it.
 _REPLIES = """
-    SELECT reply.fingerprint, reply.run_id, reply.branch, reply.restorable, run.conversation
+    SELECT reply.fingerprint, reply.run_id, reply.branch, reply.restorable, run.conversation,
+        run.keeps_text
     FROM sotto_app_reply reply JOIN sotto_app_run run ON run.id = reply.run_id
     WHERE reply.fingerprint IN ({})
 """
@@ -38,6 +40,7 @@ class _Found(NamedTuple):
     branch: int
     restorable: bool
     conversation: UUID
+    keeps_text: bool
 
 
 def find_earlier(fingerprint: Fingerprint, before: UUID) -> Earlier:
@@ -49,8 +52,14 @@ def find_earlier(fingerprint: Fingerprint, before: UUID) -> Earlier:
     if not found:
         return Earlier()
     restorable = {index: reply for index, reply in found.items() if reply.restorable}
-    steps = _steps([reply.run_id for reply in restorable.values()])
-    turns = {i: turns_behind(steps[reply.run_id], reply.branch) for i, reply in restorable.items()}
+    steps = _steps([reply.run_id for reply in restorable.values() if reply.keeps_text])
+    if sealed := [reply.run_id for reply in restorable.values() if not reply.keeps_text]:
+        steps |= replays.steps_of(sealed)
+    turns = {
+        index: turns_behind(steps[reply.run_id], reply.branch)
+        for index, reply in restorable.items()
+        if reply.run_id in steps
+    }
     return Earlier(found[max(found)].conversation, dict(turns))
 
 
@@ -59,8 +68,9 @@ def _replies(digests: list[str]) -> Iterator[tuple[str, _Found]]:
         for start in range(0, len(digests), BATCH):
             batch = digests[start : start + BATCH]
             cursor.execute(_REPLIES.format(",".join(["%s"] * len(batch))), batch)
-            for digest, run_id, branch, restorable, conversation in cursor.fetchall():
-                yield digest, _Found(UUID(str(run_id)), branch, restorable, UUID(str(conversation)))
+            for digest, run_id, branch, restorable, conversation, keeps_text in cursor.fetchall():
+                run_id, conversation = UUID(str(run_id)), UUID(str(conversation))
+                yield digest, _Found(run_id, branch, restorable, conversation, keeps_text)
 
 
 def _steps(run_ids: list[UUID]) -> dict[UUID, list[Step]]:

@@ -18,6 +18,7 @@ from sotto_app.core.steps import Step
 from sotto_app.models import Run, StoredStep
 from sotto_app.services import database
 from sotto_app.services.database import DatabaseDown
+from sotto_app.services.runs import replays
 
 TICK_SECONDS = 0.1
 BATCH = 500
@@ -99,6 +100,8 @@ def _news(cursors: set[_Cursor]) -> dict[_Cursor, Progress | None]:
         (status, length), start = states[run_id], min(cursor.position for cursor in group)
         rows = StoredStep.objects.filter(run=run_id, position__gte=start, position__lt=length)
         steps = [row.as_step() for row in rows] if start < length else []
+        if steps and (replay := replays.steps_of([run_id]).get(run_id)):  # The rows are erased.
+            steps = replay[start:length]
         news |= {c: Progress(c.position, steps[c.position - start :], status) for c in group}
     return news
 

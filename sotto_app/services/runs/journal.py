@@ -87,7 +87,7 @@ class Journal:
             if receipt.result() is None:
                 self._saved, self.has_ended = len(steps), status != Run.Status.RUNNING
                 if change.ends_run:
-                    metrics.run_ended(self.run, steps, status)
+                    metrics.run_ended(self.run, self.run.plan.model, steps, status)
 
         self._under_way = writer().submit(change)
         self._under_way.add_done_callback(settled)

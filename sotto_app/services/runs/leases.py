@@ -13,7 +13,8 @@ from django.utils import timezone
 from sotto_app.core.errors import Problem
 from sotto_app.core.steps import Step, failure
 from sotto_app.models import Run, StoredStep
-from sotto_app.services import webhooks
+from sotto_app.services import metrics, webhooks
+from sotto_app.services.runs import plans, replays, textless
 from sotto_app.services.runs.bulk import insert
 from sotto_app.services.runs.queue import wake_worker
 from sotto_app.services.runs.store import step_row
@@ -112,6 +113,12 @@ def end(run: Run, status: str, last: Step) -> None:
     run.duration_ms = round((timezone.now() - run.created_at).total_seconds() * 1000)
     run.error = last.text[:500] if last.type == "error" else ""
     _revoke(run, status, ["duration_ms", "error"])
+    steps = plans.steps_of(run)
+    transaction.on_commit(lambda: metrics.run_ended(run, run.model, steps, status))
+    if not run.keeps_text:
+        replays.keep(run.id, steps if run.background else ())
+        if run.last_message_id:
+            textless.erase(run)
     if run.background:
         webhooks.schedule([(run.id, run.key_id)])
 

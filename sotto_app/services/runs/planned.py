@@ -45,6 +45,7 @@ class PlannedRun:
     metadata: dict[str, str] = field(default_factory=dict)
     details: Json = field(default_factory=dict)
     loopback_only: bool = field(default_factory=listens_on_loopback)
+    keeps_text: bool = True
 
 
 def scope_of(key_id: int | None, end_user: str) -> str:

@@ -60,6 +60,7 @@ async def plan_run(
         request.end_user,
         request.metadata,
         request.details,
+        keeps_text=caller.keeps_text,
     )
 
 

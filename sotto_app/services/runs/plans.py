@@ -68,10 +68,20 @@ def own_part(plan: Plan) -> Json:
     }
 
 
+def step_body(step: Step) -> Json:
+    body = {"text": step.text, "name": step.name, "call_id": step.call_id, "data": step.data}
+    return {name: value for name, value in body.items() if value}
+
+
+def salt_of(run: PlannedRun) -> bytes:
+    """Text that is to be erased when its run ends is shared with no other run."""
+    return run.id.bytes if run.plan.messages and not run.keeps_text else b""
+
+
 def message_chain(run: PlannedRun) -> list[tuple[str, str | None, bytes]]:
     """Each message's id, its parent's id and its JSON."""
     chain: list[tuple[str, str | None, bytes]] = []
-    scope = scope_of(run.key_id, run.end_user).encode(errors="surrogatepass")
+    scope = scope_of(run.key_id, run.end_user).encode(errors="surrogatepass") + salt_of(run)
     parent = None
     for message in run.plan.messages:
         body = codec.dumps(message)
@@ -137,6 +147,7 @@ def load_run(run: Run) -> PlannedRun:
         run.metadata,
         run.details,
         run.loopback_only,
+        run.keeps_text,
     )
 
 

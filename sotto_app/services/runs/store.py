@@ -1,7 +1,7 @@
 """Writing runs to the database: many runs' changes in a few statements."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
 
 from django.conf import settings
@@ -13,6 +13,7 @@ from sotto_app.core.outcome import Outcome
 from sotto_app.core.steps import Step
 from sotto_app.core.turns import cost_of, usage_of
 from sotto_app.models import (
+    IdempotencyKey,
     Reply,
     Run,
     RunLabel,
@@ -25,7 +26,7 @@ from sotto_app.models import (
 from sotto_app.models.fields import storable
 from sotto_app.runtime import codec
 from sotto_app.services import key_usage, webhooks
-from sotto_app.services.runs import plans
+from sotto_app.services.runs import orphans, plans, replays, textless
 from sotto_app.services.runs.bulk import insert
 from sotto_app.services.runs.planned import PlannedRun
 
@@ -50,6 +51,11 @@ class Change:
     def ends_run(self) -> bool:
         return self.status not in Run.UNFINISHED
 
+    @property
+    def may_resume(self) -> bool:
+        """Whether a worker may have to read the run back."""
+        return self.background or any(tool.needs_approval for tool in self.run.plan.server_tools)
+
 
 def advances(steps: Sequence[Step]) -> bool:
     """Whether a run has got anywhere with these steps."""
@@ -58,6 +64,36 @@ def advances(steps: Sequence[Step]) -> bool:
 
 def write(changes: Sequence[Change]) -> list[bool]:
     """Call this in a transaction. A change whose lease was lost is False, and not written."""
+    accepted = _write([_as_stored(change) for change in changes])
+    for change, is_owner in zip(changes, accepted, strict=True):
+        if is_owner and change.ends_run and not change.run.keeps_text:
+            _leave_no_text(change)
+    return accepted
+
+
+def _as_stored(change: Change) -> Change:
+    """Text that its key does not keep is not even written, unless a worker may need it."""
+    run, outcome = change.run, change.outcome
+    if run.keeps_text or change.may_resume:
+        return change
+    if outcome and outcome.problem:
+        outcome = replace(outcome, problem=replace(outcome.problem, message=textless.NOT_KEPT))
+    run = replace(run, plan=textless.bare(run.plan), details=textless.bare_details(run.details))
+    return replace(change, run=run, steps=[*map(textless.bare_step, change.steps)], outcome=outcome)
+
+
+def _leave_no_text(change: Change) -> None:
+    is_needed = (
+        change.background
+        or any(reply["restorable"] for reply in _reply_rows(change))
+        or IdempotencyKey.objects.filter(run=change.run.id).exists()
+    )
+    replays.keep(change.run.id, change.steps if is_needed else ())
+    if change.may_resume:
+        textless.erase(Run.objects.get(pk=change.run.id))
+
+
+def _write(changes: Sequence[Change]) -> list[bool]:
     now = timezone.now()
     _create([change for change in changes if change.is_new], now)
     accepted = [change.is_new or _update(change, now) for change in changes]
@@ -81,6 +117,8 @@ def _use(change: Change) -> key_usage.Use | None:
 
 
 def _create(changes: list[Change], now: datetime) -> None:
+    if changes:
+        orphans.hold_shared_rows()
     messages: dict[str, Json] = {}
     setups: dict[str, Json] = {}
     runs, skills = [], []
@@ -90,7 +128,7 @@ def _create(changes: list[Change], now: datetime) -> None:
         for id, parent, body in chain[_known_length(chain) :]:
             messages[id] = {"id": id, "parent_id": parent, "body": body.decode()}
         shared = codec.dumps(plans.shared_part(run.plan))
-        setup_id = plans.digest(shared)
+        setup_id = plans.digest(shared, plans.salt_of(run))
         setups[setup_id] = {"id": setup_id, "body": shared.decode()}
         links = {"last_message_id": chain[-1][0] if chain else None, "setup_id": setup_id}
         runs.append(_run_row(run) | links | _state(change, now))
@@ -132,6 +170,7 @@ def _run_row(run: PlannedRun) -> Json:
         "plan": _json(plans.own_part(run.plan)),
         "details": _json(run.details),
         "loopback_only": run.loopback_only,
+        "keeps_text": run.keeps_text,
     }
 
 
@@ -181,14 +220,13 @@ def _step_rows(change: Change) -> Iterator[Json]:
 
 
 def step_row(run_id: object, position: int, step: Step) -> Json:
-    body = {"text": step.text, "name": step.name, "call_id": step.call_id, "data": step.data}
     return {
         "run_id": run_id,
         "position": position,
         "branch": step.branch,
         "type": step.type,
         "name": step.name and storable(step.name[:200]),
-        "body": _json({name: value for name, value in body.items() if value}),
+        "body": _json(plans.step_body(step)),
     }
 
 

@@ -13,7 +13,7 @@ from sotto_app.core.steps import Step, problem_of
 from sotto_app.core.turns import usage_of
 from sotto_app.models import Run
 from sotto_app.services.keys import Caller
-from sotto_app.services.runs import plans
+from sotto_app.services.runs import plans, replays
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,7 +42,10 @@ class StoredRun:
 
 def own_runs(ids: Collection[UUID], caller: Caller) -> dict[UUID, StoredRun]:
     runs = Run.objects.filter(key=caller.key_id).select_related("setup").prefetch_related("steps")
+    found = runs.in_bulk(ids)
+    replayed = replays.steps_of([id for id, run in found.items() if not run.keeps_text])
     return {
-        id: StoredRun(run, plans.bare_plan(run), plans.steps_of(run))
-        for id, run in runs.in_bulk(ids).items()
+        id: StoredRun(run, plans.bare_plan(run), replayed.get(id) or plans.steps_of(run))
+        for id, run in found.items()
+        if run.keeps_text or run.status in Run.UNFINISHED or replayed.get(id)
     }

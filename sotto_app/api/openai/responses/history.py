@@ -42,6 +42,8 @@ def _input(body: Json) -> dict[str, Json]:
 
 def _continued(id: str, caller: Caller) -> tuple[Conversation, str]:
     run_id, param = ids.run_of_response(id), "previous_response_id"
+    if not caller.keeps_text:
+        raise fields.invalid(param, "cannot be used: this key keeps no text. Send the whole input")
     stored = responses.find([run_id], caller).get(run_id) if run_id else None
     if stored is None:
         message = f"The previous response '{id[:100]}' was not found."

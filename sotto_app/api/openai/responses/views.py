@@ -28,6 +28,8 @@ NUMBERS = ("limit", "starting_after")
 class Responses(ProtocolView):
     async def post(self, request: Request) -> Reply:
         body, caller = await json_body(request), caller_of(request)
+        if not caller.keeps_text and not body.get("background"):
+            body["store"] = False
         asked, instructions = read_request(body), body.get("instructions") or None
         asked = with_history(asked, instructions, *await read_history(body, caller))
         if body.get("background"):
