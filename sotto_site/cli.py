@@ -7,18 +7,31 @@ import sys
 from django.conf import settings
 from django.core.exceptions import ImproperlyConfigured
 from django.core.management import execute_from_command_line
+from django.db import DatabaseError, IntegrityError
 
 WITH_MODELS = ("sotto_app.apps.SottoConfig", "django.contrib.auth", "django.contrib.contenttypes")
 
 
 def main() -> None:
     os.environ["DJANGO_SETTINGS_MODULE"] = "sotto_site.settings"
-    try:
-        settings.INSTALLED_APPS  # noqa: B018  Reading one setting loads and checks them all.
-    except ImproperlyConfigured as error:
-        sys.exit(f"sotto: {error}")
-    if sys.argv[1:2] == ["worker"]:  # It serves no pages, which would be a sixth of its memory.
-        settings.INSTALLED_APPS = [app for app in settings.INSTALLED_APPS if app in WITH_MODELS]
     if isinstance(sys.stdout, io.TextIOWrapper):  # One odd letter must not cost a whole report.
         sys.stdout.reconfigure(errors="backslashreplace")
-    execute_from_command_line(["sotto", *sys.argv[1:]])
+    try:
+        installed = settings.INSTALLED_APPS  # Reading one setting loads and checks them all.
+        if sys.argv[1:2] == ["worker"]:  # It serves no pages, which would be a sixth of its memory.
+            settings.INSTALLED_APPS = [app for app in installed if app in WITH_MODELS]
+        execute_from_command_line(["sotto", *sys.argv[1:]])
+    except ImproperlyConfigured as error:
+        sys.exit(f"sotto: {error}")
+    except DatabaseError as error:
+        if "--traceback" in sys.argv or isinstance(error, IntegrityError):
+            raise
+        sys.exit(f"sotto: {_explained(error)}")
+
+
+def _explained(error: DatabaseError) -> str:
+    reason = str(error).partition("\n")[0].rstrip(".")
+    if "no such table" in reason or (reason.startswith("relation") and "not exist" in reason):
+        return "The database is not set up. Run `sotto serve` or `sotto migrate` first."
+    setting = "DATABASE_URL" if settings.DATABASE_URL else "SOTTO_DATA_DIR"
+    return f"The database at {setting} cannot be used: {reason}."

@@ -94,7 +94,7 @@ if not DATABASE_URL:
 if _database["ENGINE"].endswith("sqlite3"):
     _database["OPTIONS"] = {
         # A committed trace survives a crash of the process. A power cut can cost the last few.
-        "init_command": "PRAGMA journal_mode=WAL; PRAGMA synchronous=NORMAL; PRAGMA secure_delete=1",
+        "init_command": "PRAGMA journal_mode=WAL;PRAGMA synchronous=NORMAL;PRAGMA secure_delete=ON",
         "transaction_mode": "IMMEDIATE",
         "timeout": 20,
     }

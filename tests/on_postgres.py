@@ -15,5 +15,6 @@ with ExitStack() as stack:
     redis = Redis(Path(stack.enter_context(TemporaryDirectory())))
     stack.callback(redis.stop)
     servers = {"TEST_DATABASE_URL": postgres.new_database(), "TEST_REDIS_URL": redis.url}
-    command = [sys.executable, "-m", "pytest", *sys.argv[1:]]
+    chosen = ["-m", "not (shared or installs or deploys)"]
+    command = [sys.executable, "-m", "pytest", *chosen, *sys.argv[1:]]
     sys.exit(subprocess.call(command, env=os.environ | servers))

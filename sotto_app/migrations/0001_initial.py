@@ -77,6 +77,13 @@ class Migration(migrations.Migration):
                     ),
                 ),
                 (
+                    "keep_no_text",
+                    models.BooleanField(
+                        default=False,
+                        help_text="Its runs keep their figures once they end, but no message, thinking or answer.",
+                    ),
+                ),
+                (
                     "requests_per_minute",
                     models.PositiveIntegerField(
                         blank=True,
@@ -193,16 +200,6 @@ class Migration(migrations.Migration):
             },
         ),
         migrations.CreateModel(
-            name="Revision",
-            fields=[
-                ("topic", models.CharField(max_length=32, primary_key=True, serialize=False)),
-                ("token", models.CharField(max_length=32)),
-            ],
-            options={
-                "default_permissions": (),
-            },
-        ),
-        migrations.CreateModel(
             name="Run",
             fields=[
                 ("id", models.UUIDField(primary_key=True, serialize=False)),
@@ -230,6 +227,7 @@ class Migration(migrations.Migration):
                 ("summary", models.CharField(blank=True, max_length=200)),
                 ("plan", sotto_app.models.fields.JSONTextField(default=dict)),
                 ("loopback_only", models.BooleanField(default=False)),
+                ("keeps_text", models.BooleanField(default=True)),
                 ("details", sotto_app.models.fields.JSONTextField(default=dict)),
                 ("prompt_tokens", models.BigIntegerField(default=0)),
                 ("completion_tokens", models.BigIntegerField(default=0)),
@@ -255,6 +253,16 @@ class Migration(migrations.Migration):
             ],
             options={
                 "ordering": ["-id"],
+            },
+        ),
+        migrations.CreateModel(
+            name="Revision",
+            fields=[
+                ("topic", models.CharField(max_length=32, primary_key=True, serialize=False)),
+                ("token", models.CharField(max_length=32)),
+            ],
+            options={
+                "default_permissions": (),
             },
         ),
         migrations.CreateModel(
@@ -470,6 +478,26 @@ class Migration(migrations.Migration):
                         to="sotto_app.apikey",
                     ),
                 ),
+            ],
+            options={
+                "default_permissions": (),
+            },
+        ),
+        migrations.CreateModel(
+            name="Replay",
+            fields=[
+                (
+                    "run",
+                    models.OneToOneField(
+                        on_delete=django.db.models.deletion.CASCADE,
+                        primary_key=True,
+                        related_name="+",
+                        serialize=False,
+                        to="sotto_app.run",
+                    ),
+                ),
+                ("sealed_steps", models.TextField(blank=True)),
+                ("expires_at", models.DateTimeField(db_index=True)),
             ],
             options={
                 "default_permissions": (),
@@ -1171,38 +1199,6 @@ class Migration(migrations.Migration):
             },
         ),
         migrations.CreateModel(
-            name="Reply",
-            fields=[
-                (
-                    "pk",
-                    models.CompositePrimaryKey(
-                        "run",
-                        "branch",
-                        blank=True,
-                        editable=False,
-                        primary_key=True,
-                        serialize=False,
-                    ),
-                ),
-                ("branch", models.SmallIntegerField()),
-                ("fingerprint", models.CharField(max_length=32)),
-                ("restorable", models.BooleanField()),
-                (
-                    "run",
-                    models.ForeignKey(
-                        db_index=False,
-                        on_delete=django.db.models.deletion.CASCADE,
-                        related_name="replies",
-                        to="sotto_app.run",
-                    ),
-                ),
-            ],
-            options={
-                "default_permissions": (),
-                "indexes": [models.Index(fields=["fingerprint"], name="reply_by_fingerprint")],
-            },
-        ),
-        migrations.CreateModel(
             name="Rating",
             fields=[
                 (
@@ -1259,6 +1255,38 @@ class Migration(migrations.Migration):
                         name="one_feedback",
                     ),
                 ],
+            },
+        ),
+        migrations.CreateModel(
+            name="Reply",
+            fields=[
+                (
+                    "pk",
+                    models.CompositePrimaryKey(
+                        "run",
+                        "branch",
+                        blank=True,
+                        editable=False,
+                        primary_key=True,
+                        serialize=False,
+                    ),
+                ),
+                ("branch", models.SmallIntegerField()),
+                ("fingerprint", models.CharField(max_length=32)),
+                ("restorable", models.BooleanField()),
+                (
+                    "run",
+                    models.ForeignKey(
+                        db_index=False,
+                        on_delete=django.db.models.deletion.CASCADE,
+                        related_name="replies",
+                        to="sotto_app.run",
+                    ),
+                ),
+            ],
+            options={
+                "default_permissions": (),
+                "indexes": [models.Index(fields=["fingerprint"], name="reply_by_fingerprint")],
             },
         ),
         migrations.CreateModel(

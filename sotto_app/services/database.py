@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import ParamSpec, TypeVar
 
-from django.db import Error, InterfaceError, OperationalError, connection
+from django.db import Error, InterfaceError, InternalError, OperationalError, connection
 
 from sotto_app.core.errors import SottoError
 
@@ -16,7 +16,8 @@ logger = logging.getLogger(__name__)
 P = ParamSpec("P")
 T = TypeVar("T")
 
-OUTAGE = (InterfaceError, OperationalError)
+# PostgreSQL's refusal to write, after a failover or on a full disk, is an InternalError.
+OUTAGE = (InterfaceError, InternalError, OperationalError)
 
 _threads = ThreadPoolExecutor(3, thread_name_prefix="sotto-database")
 

@@ -1,6 +1,8 @@
 """What `sotto serve` sees to before it listens: an administrator, and a key to call with."""
 
 import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from ipaddress import ip_address
 
@@ -8,7 +10,8 @@ from django.conf import settings
 from django.contrib.auth.models import User
 from django.contrib.auth.password_validation import validate_password
 from django.core.exceptions import ImproperlyConfigured, ValidationError
-from django.db import transaction
+from django.core.files import locks
+from django.db import connection, transaction
 from django.utils import timezone
 
 from sotto_app.models import ApiKey
@@ -17,6 +20,7 @@ from sotto_app.services.keys import create_key, digest_of
 ADMIN = "admin"
 STRONG_KEY_LENGTH = 24
 STRONG_PASSWORD_LENGTH = 12
+_START_LOCK = 0x536F74746F02
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,6 +60,23 @@ def _is_strong(password: str) -> bool:
     except ValidationError:
         return False
     return len(password) >= STRONG_PASSWORD_LENGTH and len(set(password)) >= 5
+
+
+@contextmanager
+def one_start_at_a_time() -> Iterator[None]:
+    """Servers that start together would each migrate, and each make an administrator."""
+    if connection.vendor == "postgresql":
+        # Not from the pool, which hides why it cannot connect. Closing it frees the lock.
+        with connection.wrap_database_errors:
+            own = connection.Database.connect(**connection.get_connection_params(), autocommit=True)  # type: ignore[attr-defined]
+        with own:
+            own.execute("SELECT pg_advisory_lock(%s)", [_START_LOCK])
+            yield
+    else:
+        with (settings.SOTTO_DATA_DIR / "start.lock").open("w") as file:
+            locks.lock(file, locks.LOCK_EX)
+            yield
+    connection.close()
 
 
 @transaction.atomic

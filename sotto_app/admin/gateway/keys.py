@@ -65,6 +65,7 @@ class KeyAdmin(ModelAdmin):
         return [
             (None, {"fields": ["name", "is_admin", "expires_at"]}),
             ("Access", {"fields": ["allowed_models", "allowed_tools", "hide_reasoning"]}),
+            ("Privacy", {"fields": ["keep_no_text"]}),
             ("Limits", {"fields": limits, "description": refusal}),
             ("Webhook", {"fields": ["webhook_url", *["renew_webhook_secret"] * bool(renewable)]}),
         ]

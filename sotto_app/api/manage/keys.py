@@ -32,7 +32,7 @@ class KeySerializer(serializers.ModelSerializer[ApiKey]):
         model = ApiKey
         fields: tuple[str, ...] = (
             *("id", "name", "prefix", "status", "is_admin", "created_at", "expires_at"),
-            *("revoked_at", "allowed_models", "allowed_tools", "hide_reasoning"),
+            *("revoked_at", "allowed_models", "allowed_tools", "hide_reasoning", "keep_no_text"),
             *("requests_per_minute", "tokens_per_minute", "monthly_budget", "spent_this_month"),
             *("webhook_url", "webhook_secret", "renew_webhook_secret"),
         )

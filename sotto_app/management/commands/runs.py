@@ -4,10 +4,13 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from django.conf import settings
 from django.core.management import BaseCommand, CommandError
+from django.template.defaultfilters import pluralize
 
-from sotto_app.services.review import exports
+from sotto_app.services.review import exports, indexing
 from sotto_app.services.review.filters import FilterForm
+from sotto_app.services.runs import retention
 
 
 class Command(BaseCommand):
@@ -29,9 +32,35 @@ class Command(BaseCommand):
             export.add_argument(
                 flag, dest=f"filter_{name}", metavar="X", help=field.help_text or field.label
             )
+        prune = actions.add_parser("prune", help="delete old runs, or those of one end user")
+        which = prune.add_mutually_exclusive_group()
+        which.add_argument(
+            "--days",
+            type=float,
+            default=settings.SOTTO_RETENTION_DAYS or None,
+            help="older than this, unless rated or a test case; default: SOTTO_RETENTION_DAYS",
+        )
+        which.add_argument("--end-user", metavar="ID", help="all of theirs, rated or not")
+        prune.add_argument("--dry-run", action="store_true", help="only count them")
+        actions.add_parser("reindex", help="add to the search index the runs that it lacks")
 
     def handle(self, *args: Any, action: str, **options: Any) -> None:
         getattr(self, f"_{action}")(**options)
+
+    def _prune(self, days: float | None, end_user: str | None, dry_run: bool, **_: Any) -> None:
+        if end_user is not None:
+            runs = retention.of_end_user(end_user)
+        elif days is not None and days >= 0:
+            runs = retention.older_than(days)
+        else:
+            raise CommandError("Say which runs: --days with 0 or more, or --end-user.")
+        count = runs.count() if dry_run else retention.delete(runs)
+        verb = "Would delete" if dry_run else "Deleted"
+        self.stdout.write(f"{verb} {count:,} run{pluralize(count)}.")
+
+    def _reindex(self, **_: Any) -> None:
+        count = indexing.fill_gaps()
+        self.stdout.write(f"Indexed {count:,} run{pluralize(count)}.")
 
     def _export(
         self, file: Path | None, output: Path | None, format: str | None, **options: Any

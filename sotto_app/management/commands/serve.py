@@ -8,10 +8,15 @@ from typing import Any
 
 import uvicorn
 from django.conf import settings
-from django.core.exceptions import ImproperlyConfigured
 from django.core.management import BaseCommand, CommandError, call_command
 
-from sotto_app.services.first_start import ADMIN, Credentials, ensure_access, refuse_weak_secrets
+from sotto_app.services.first_start import (
+    ADMIN,
+    Credentials,
+    ensure_access,
+    one_start_at_a_time,
+    refuse_weak_secrets,
+)
 from sotto_app.services.skills.importing import import_skills_dir
 from sotto_app.services.tools.registration import register_declared
 from sotto_app.services.workers.supervisor import supervised_worker
@@ -30,20 +35,17 @@ class Command(BaseCommand):
         parser.add_argument("--no-worker", action="store_true", help="start no background worker")
 
     def handle(self, *args: Any, host: str, port: int, workers: int, **options: Any) -> None:
-        try:
-            refuse_weak_secrets(host)
-        except ImproperlyConfigured as error:
-            raise CommandError(error) from None
+        if workers < 1:
+            raise CommandError("--workers must be 1 or more.")
+        refuse_weak_secrets(host)
         _check_port(host, port)
         settings.SOTTO_HOST = os.environ["SOTTO_HOST"] = host
         settings.ALLOWED_HOSTS.append(_in_url(host))
-        call_command("migrate", verbosity=0, interactive=False, skip_checks=True)
-        import_skills_dir()
-        try:
+        with one_start_at_a_time():
+            call_command("migrate", verbosity=0, interactive=False, skip_checks=True)
+            import_skills_dir()
             register_declared()
-        except ImproperlyConfigured as error:
-            raise CommandError(error) from None
-        self.stdout.write(_welcome(host, port, ensure_access()))
+            self.stdout.write(_welcome(host, port, ensure_access()))
         self.stdout.flush()
         # uvicorn raises the signal again at its end, which must not skip stopping the worker.
         signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))

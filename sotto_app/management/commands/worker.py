@@ -9,10 +9,10 @@ from typing import Any
 
 import uvloop
 from django.conf import settings
-from django.core.management import BaseCommand
+from django.core.management import BaseCommand, CommandError
 
 from sotto_app.services import upstreams
-from sotto_app.services.workers import start_up
+from sotto_app.services.workers import health, start_up
 from sotto_app.services.workers.runner import runner
 
 
@@ -22,8 +22,15 @@ class Command(BaseCommand):
 
     def add_arguments(self, parser: ArgumentParser) -> None:
         parser.add_argument("--until-stdin-closes", action="store_true", help=SUPPRESS)
+        parser.add_argument(
+            "--check", action="store_true", help="only check that a worker on this host is alive"
+        )
 
     def handle(self, *args: Any, until_stdin_closes: bool, **options: Any) -> None:
+        if options["check"]:
+            if not health.is_alive_here():
+                raise CommandError("No worker on this host has a recent heartbeat.")
+            return
         if until_stdin_closes:
             threading.Thread(target=_stop_with_stdin, daemon=True).start()
         start_up.prepare_database()

@@ -68,11 +68,29 @@ def _waiting() -> "QuerySet[UnindexedRun, UUID]":
     return ended.values_list("run", flat=True)
 
 
+def take_turn() -> None:
+    """One transaction at a time, since a tally is read, added to and written back."""
+    Revision.objects.select_for_update().get_or_create(topic="indexing")
+
+
+def fill_gaps() -> int:
+    """Index the runs that came from another database without their entries, and count them."""
+    counted = ~Exists(UnindexedRun.objects.filter(run=OuterRef("id")))
+    missing = Run.objects.filter(counted, search_entry=None).order_by("id")
+    count, last = 0, UUID(int=0)
+    while True:
+        with transaction.atomic():
+            take_turn()
+            if not (ids := list(missing.filter(id__gt=last).values_list("id", flat=True)[:BATCH])):
+                return count
+            search.add(search.documents_of(ids))
+        count, last = count + len(ids), ids[-1]
+
+
 def _index(ids: list[UUID]) -> None:
     documents = search.documents_of(ids)
     with transaction.atomic():
-        # One process at a time, since a tally is read, added to and written back.
-        Revision.objects.select_for_update().get_or_create(topic="indexing")
+        take_turn()
         waiting = UnindexedRun.objects.filter(run__in=ids)
         if still := sorted(waiting.select_for_update().values_list("run", flat=True)):
             search.add({id: documents[id] for id in still})

@@ -10,6 +10,7 @@ from django.db.models import Exists, OuterRef, QuerySet
 from django.utils import timezone
 
 from sotto_app.models import Case, Rating, Run
+from sotto_app.models.fields import storable
 from sotto_app.services.review import indexing, search
 from sotto_app.services.runs import background, orphans
 
@@ -31,7 +32,8 @@ def older_than(days: float) -> QuerySet[Run]:
 
 
 def of_end_user(end_user: str, key_id: int | None = None) -> QuerySet[Run]:
-    runs = Run.objects.filter(end_user=end_user, end_user__gt="")  # The index leaves out "".
+    as_stored = storable(end_user[:256])
+    runs = Run.objects.filter(end_user=as_stored, end_user__gt="")  # "" is nobody, and not indexed.
     return runs.filter(key=key_id) if key_id else runs
 
 

@@ -49,8 +49,17 @@ def broker_problem() -> str | None:
     return None
 
 
+def _host() -> str:
+    return socket.gethostname()[:150]
+
+
+def is_alive_here() -> bool:
+    here = Worker.objects.filter(name__startswith=f"{_host()}:")
+    return here.filter(alive_until__gt=timezone.now()).exists()
+
+
 def new_name() -> str:
-    return f"{socket.gethostname()[:150]}:{os.getpid()}:{secrets.token_hex(2)}"
+    return f"{_host()}:{os.getpid()}:{secrets.token_hex(2)}"
 
 
 def beat_seconds() -> float:
