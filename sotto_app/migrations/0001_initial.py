@@ -413,7 +413,7 @@ class Migration(migrations.Migration):
                             ("gemini", "gemini"),
                             ("anthropic", "anthropic"),
                         ],
-                        help_text="Whose rules it follows. Leave empty to tell by the URL.",
+                        help_text="Whose rules it follows. Choose it for vLLM, llama.cpp or a proxy.",
                         max_length=32,
                     ),
                 ),

@@ -43,7 +43,7 @@ class Upstream(models.Model):
         max_length=32,
         blank=True,
         choices=[(name, name) for name in PROVIDERS],
-        help_text="Whose rules it follows. Leave empty to tell by the URL.",
+        help_text="Whose rules it follows. Choose it for vLLM, llama.cpp or a proxy.",
     )
     timeout_seconds = models.FloatField(
         default=600,

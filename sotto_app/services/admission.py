@@ -6,8 +6,9 @@ from math import ceil
 from django.utils import timezone
 
 from sotto_app.core.errors import RequestError
-from sotto_app.models import KeyUsage
+from sotto_app.models import ApiKey, KeyUsage
 from sotto_app.services import database
+from sotto_app.services.cache import Cached
 from sotto_app.services.key_usage import month_of
 from sotto_app.services.keys import Allowance, Caller
 
@@ -18,13 +19,30 @@ async def admit(caller: Caller) -> None:
         await database.in_thread(_admit, caller.key_id, caller.allowance)
 
 
-def _admit(key_id: int | None, allowance: Allowance) -> None:
-    now = timezone.now()
+async def check_budget(key_id: int | None) -> None:
+    """For a run that goes on after it was admitted: out of the queue, or after its tools."""
+    if (budget := (await _budgets.get()).get(key_id)) is not None:
+        await database.in_thread(_usage_within, budget, key_id, timezone.now())
+
+
+def _load() -> dict[int | None, float | None]:
+    return dict(ApiKey.objects.exclude(monthly_budget=None).values_list("pk", "monthly_budget"))
+
+
+_budgets = Cached(_load, "keys")
+
+
+def _usage_within(budget: float | None, key_id: int | None, now: datetime) -> KeyUsage | None:
     used = KeyUsage.objects.filter(key=key_id, month=month_of(now)).first()
-    budget = allowance.monthly_budget
     # Sums of floats fall a hair short: ten times 0.1 must reach a budget of 1.
     if budget is not None and round(used.cost if used else 0, 9) >= budget:
         raise _budget_spent(budget, now)
+    return used
+
+
+def _admit(key_id: int | None, allowance: Allowance) -> None:
+    now = timezone.now()
+    used = _usage_within(allowance.monthly_budget, key_id, now)
     if used and used.minute_ends_at > now:
         _check_minute(used, allowance, (used.minute_ends_at - now).total_seconds())
     if limit := allowance.requests_per_minute:

@@ -103,7 +103,7 @@ def create_key(name: str, **fields: Any) -> tuple[ApiKey, str]:
 
 def issue(key: ApiKey) -> str:
     """Store a new key, and return its secret."""
-    secret = PREFIX + secrets.token_urlsafe(32)
+    secret = PREFIX + secrets.token_hex(24)
     key.prefix, key.digest = secret[: len(PREFIX) + 4], digest_of(secret)
     key.save()
     return secret

@@ -148,6 +148,11 @@ def test_a_new_keys_secrets_are_in_the_page_alone(admin_client):
     assert ApiKey.objects.get().allowed_models == ["a", "b*", "c"]
 
 
+def test_a_date_is_enough_for_an_expiry(admin_client):
+    admin_client.post(f"{AT}/apikey/add/", {"name": "k", "expires_at_0": "2999-01-31"})
+    assert ApiKey.objects.get().expires_at.isoformat() == "2999-01-31T00:00:00+00:00"
+
+
 def test_every_field_of_a_key_that_can_be_set_is_on_its_form(admin_client):
     page = admin_client.get(f"{AT}/apikey/add/").text
     names = [

@@ -7,12 +7,12 @@ from datetime import date
 import pytest
 from django.utils import timezone
 
-from sotto_app.models import ApiKey, KeyUsage, Model
+from sotto_app.models import ApiKey, KeyUsage, Model, Run, Tool
 from sotto_app.services import admission, request_counts
 from sotto_app.services.request_counts import RequestCounts
 from tests.support.client import Client
 from tests.support.environment import eventually
-from tests.support.upstream import PROMPT_TOKENS, Say
+from tests.support.upstream import PROMPT_TOKENS, Raw, Say, call
 
 
 @pytest.fixture
@@ -62,6 +62,44 @@ def test_a_budget_holds_until_it_is_raised_or_the_month_ends(new_client, sotto, 
     assert statuses(client, 2) == [200, 429]
     KeyUsage.objects.update(month=date(2020, 1, 1))
     assert client.chat().status == 200
+
+
+def test_a_spent_budget_ends_a_run_between_its_tool_rounds(
+    new_client, upstream, new_upstream, priced
+):
+    Tool.objects.create(name="look", description="Looks.", url=new_upstream().url)
+    upstream.script = lambda body: Say(tool_calls=[call("look", page=len(upstream.seen))])
+    answer = new_client(monthly_budget=0.2).chat(server_tools=["look"])
+    assert (answer.status, len(upstream.seen)) == (429, 2)
+    assert answer.headers["x-should-retry"] == "false"
+
+
+def test_a_queued_run_fails_if_the_budget_is_spent_before_its_turn(
+    new_client, upstream, priced, new_worker
+):
+    client = new_client(monthly_budget=0.1)
+    client.post("/v1/responses", json={"model": "scripted", "input": "Hi.", "background": True})
+    client.chat()
+    new_worker()
+    run = eventually(Run.objects.filter(status="failed").first)
+    assert "monthly_budget" in run.error and len(upstream.seen) == 1
+
+
+def test_every_way_to_reach_a_model_counts_against_one_limit(new_client, upstream):
+    client = new_client(requests_per_minute=5)
+    run_id = client.chat().run_id
+    upstream.script = lambda body: Say("Yes.") if "messages" in body else Raw({"data": []})
+    asked = {"model": "scripted", "input": "Hi."}
+    ways = [
+        ("/v1/responses", asked),
+        ("/v1/responses", asked | {"background": True}),
+        ("/v1/embeddings", asked),
+        (f"/api/runs/{run_id}/fork/", {"position": 0}),
+    ]
+    assert all(client.post(path, json=body).is_success for path, body in ways)
+    for path, body in ways:
+        refusal = client.post(path, json=body)
+        assert refusal.status_code == 429 and "Retry-After" in refusal.headers, path
 
 
 def test_a_stream_that_its_client_leaves_is_still_charged(new_client, upstream, priced):

@@ -1,5 +1,6 @@
 """API keys: making one, showing it once, and revoking it."""
 
+from datetime import time
 from typing import Any
 
 from django import forms
@@ -13,7 +14,11 @@ from django.urls import URLPattern, path
 from django.utils.html import format_html
 from django.views.decorators.http import require_POST
 from unfold.admin import ModelAdmin
-from unfold.widgets import UnfoldAdminTextareaWidget, UnfoldBooleanSwitchWidget
+from unfold.widgets import (
+    UnfoldAdminSplitDateTimeWidget,
+    UnfoldAdminTextareaWidget,
+    UnfoldBooleanSwitchWidget,
+)
 
 from sotto_app.models import ApiKey
 from sotto_app.services import keys, webhooks
@@ -38,7 +43,18 @@ class NamesField(forms.CharField):
         return [line.strip() for line in lines if line.strip()]
 
 
+class MomentField(forms.SplitDateTimeField):
+    def compress(self, parts: Any) -> Any:
+        """A date alone means its start."""
+        return super().compress((parts[0], parts[1] or time()) if parts else None)
+
+
 class KeyForm(forms.ModelForm):
+    expires_at = MomentField(
+        required=False,
+        widget=UnfoldAdminSplitDateTimeWidget,
+        help_text="In UTC. Empty means never.",
+    )
     allowed_models = NamesField("gpt-5*")
     allowed_tools = NamesField("crm_*")
     renew_webhook_secret = forms.BooleanField(

@@ -53,7 +53,7 @@ class ModelForm(forms.ModelForm):
     effort = _choice(
         "Default effort",
         {"": "Sotto's default (medium)", **{e: e for e in EFFORTS}, "none": "none: no thinking"},
-        "For requests that ask for none.",
+        "For requests that do not set one.",
     )
     budget_tokens = _count("Default budget", 0, 2**31 - 1, "The most tokens of thinking.")
     mode = _choice(
@@ -84,12 +84,12 @@ class ModelForm(forms.ModelForm):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         thinking, profile = self.instance.thinking or {}, dict(self.instance.profile or {})
-        self.initial |= {name: thinking[name] for name in THINKING_FIELDS if name in thinking}
+        self.initial.update({name: thinking[name] for name in THINKING_FIELDS if name in thinking})
         if thinking.get("enabled", THINKING_TYPES.get(thinking.get("type", ""))) is False:
             self.initial["effort"] = "none"
         if profile.get("tools") == "prompted":
             del profile["tools"]
-            self.initial |= {"prompted_tools": True, "profile": profile}
+            self.initial.update(prompted_tools=True, profile=profile)
 
     def clean(self) -> None:
         super().clean()

@@ -9,7 +9,7 @@ from typing import TypeVar
 from uuid import UUID
 
 from sotto_app.core.equipment import ToolResult
-from sotto_app.core.errors import Problem, SottoError
+from sotto_app.core.errors import Problem, RequestError, SottoError
 from sotto_app.core.plan import Target
 from sotto_app.core.steps import Step, notice
 from sotto_app.core.turns import Call
@@ -18,7 +18,7 @@ from sotto_app.runtime.loop import Failure, Loop
 from sotto_app.services import database
 from sotto_app.services.database import DatabaseDown
 from sotto_app.services.runs import leases
-from sotto_app.services.runs.foreground import outcome_of
+from sotto_app.services.runs.foreground import failed_outcome, outcome_of
 from sotto_app.services.runs.journal import Journal
 from sotto_app.services.runs.plans import load_run, steps_of
 from sotto_app.services.runs.shell import ServerShell
@@ -80,7 +80,10 @@ class Shift:
             steps.append(notice("resumed", RESUMED))
         try:
             events = Loop(row.id.hex, run.plan, steps, self._shell).events()
-            outcome = await journal.while_held(outcome_of, events)
+            try:
+                outcome = await journal.while_held(outcome_of, events)
+            except RequestError as refusal:  # Its key's budget is spent.
+                outcome = failed_outcome(run, steps, refusal)
             await _patiently(partial(journal.write, steps, outcome.status, outcome))
         finally:
             if self._journals.get(row.id) is journal:
