@@ -29,7 +29,7 @@ def show(request: HttpRequest, skill: Skill | None) -> HttpResponse:
 
 def save(request: HttpRequest, skill: Skill | None) -> HttpResponse:
     base = base_of(request, skill)
-    form = SkillForm(base, request.POST, request.FILES)
+    form = SkillForm(base, request.POST, request.FILES.getlist("upload"))
     if not form.is_valid():
         return _page(request, skill, form, base)
     author, draft = author_of(request), "_draft" in request.POST
@@ -56,7 +56,7 @@ def save(request: HttpRequest, skill: Skill | None) -> HttpResponse:
 def save_deleted(request: HttpRequest) -> HttpResponse:
     """The skill went while it was being edited. The text is offered as a new skill."""
     base = base_of(request, None)
-    form = SkillForm(base, request.POST, request.FILES)
+    form = SkillForm(base, request.POST, request.FILES.getlist("upload"))
     form.add_error(None, "Someone deleted this skill while you edited it. Save to add it again.")
     return _page(request, None, form, base)
 

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Sequence
 from typing import Any
 
 from django import forms
@@ -95,10 +96,12 @@ class SkillForm(forms.Form):
     files = forms.JSONField(widget=forms.HiddenInput)  # type: ignore[assignment]
     folder = forms.CharField(label="Put new files in the folder", widget=_line("references"))
 
-    def __init__(self, base: SkillVersion, data: QueryDict | None = None, uploads: Any = None):
+    def __init__(
+        self, base: SkillVersion, data: QueryDict | None = None, uploads: Sequence[Any] = ()
+    ) -> None:
         initial = base.content | {"frontmatter": render_keys(base.frontmatter)}
-        super().__init__(None if data is None else data.copy(), uploads, initial=initial)
-        self.base, self._attached = base, base.files
+        super().__init__(None if data is None else data.copy(), initial=initial)
+        self.base, self._attached, self._uploads = base, base.files, uploads
         self.fields["only_keys"].choices = _key_choices(base.only_keys)  # type: ignore[attr-defined]
         for field in self.fields.values():
             field.required = False
@@ -142,7 +145,7 @@ class SkillForm(forms.Form):
         self.data["files"] = json.dumps(files)  # type: ignore[index]
 
     def _store_uploads(self, kept: dict[str, str]) -> dict[str, str]:
-        uploads = self.files.getlist("upload") if self.files else []
+        uploads = self._uploads
         most, limit = settings.SOTTO_MAX_IMPORT_FILES, settings.SOTTO_MAX_IMPORT_BYTES
         sizes = [*file_sizes(kept).values(), *(upload.size or 0 for upload in uploads)]
         if uploads and (len(sizes) >= most or sum(sizes) > limit):

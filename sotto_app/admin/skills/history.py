@@ -1,7 +1,5 @@
 """A skill's versions: listing, comparing and restoring them, and reading their files."""
 
-from itertools import pairwise
-
 from django.contrib import messages
 from django.core.paginator import Paginator
 from django.db.models import QuerySet
@@ -25,7 +23,7 @@ def versions(request: HttpRequest, skill: Skill) -> HttpResponse:
     older = skill.versions.filter(number__lt=listed[-1].number).first()
     rows = [
         (after, list(map(label_of, changed_fields(before, after))) if before else None)
-        for after, before in pairwise([*listed, older])
+        for after, before in zip(listed, [*listed[1:], older], strict=True)
     ]
     return page(request, "versions", f"Versions of {skill}", original=skill, rows=rows, page=listed)
 

@@ -136,8 +136,8 @@ def _uploaded(request: Request) -> dict[str, bytes]:
         uploads = [file for _, files in request.FILES.lists() for file in files]
         if len({file.name for file in uploads}) < len(uploads):
             raise exceptions.ParseError("Two of the files have one name. Send them in a zip.")
-        if sum(file.size for file in uploads) <= limit:
-            return {file.name: file.read() for file in uploads}
+        if sum(file.size or 0 for file in uploads) <= limit:
+            return {str(file.name): file.read() for file in uploads}
     elif len(data := request._request.read(limit + 1)) <= limit:
         return {"SKILL.md": data}
     raise _TooLarge(str(too_large(limit, "SOTTO_MAX_IMPORT_BYTES")))
