@@ -62,7 +62,9 @@ class TurnForm(forms.Form):
 
 
 def playground(request: HttpRequest) -> HttpResponse:
-    context = admin.site.each_context(request) | {"title": "Playground", "form": TurnForm()}
+    named = request.GET.getlist("skill")
+    form = TurnForm(initial={"skills": "named", "named": named} if named else None)
+    context = admin.site.each_context(request) | {"title": "Playground", "form": form}
     return TemplateResponse(request, "sotto/trying/playground.html", context)
 
 

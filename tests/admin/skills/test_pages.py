@@ -1,4 +1,5 @@
 import io
+import re
 import zipfile
 
 from django.core.files.uploadedfile import SimpleUploadedFile as Upload
@@ -118,3 +119,11 @@ def test_a_runs_request_can_be_tried_by_those_who_may_read_the_run(sotto, admin_
     assert url in admin_client.get(f"/admin/sotto_app/run/{run_id}/").text
     assert "A tanka, please</textarea>" in admin_client.get(url).text
     assert ann.get(url).status_code == 403
+
+
+def test_a_draft_opens_in_the_playground(ann, admin_client):
+    editor = ann.add().save("_draft", body="Draft.")
+    link = re.search(
+        r'href="([^"]+)">open it in the playground', admin_client.get(editor.action).text
+    )
+    assert '<option value="haiku@2" selected' in admin_client.get(link[1]).text
