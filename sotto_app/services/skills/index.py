@@ -135,6 +135,8 @@ class Index:
 
     def _embed(self, shelf: Shelf) -> Matcher:
         self.embedder = self.embedder or self._load()
+        if self.failure:  # Stored vectors would let the build pass while the model is still down.
+            self.embedder(["Hello"])
         before = self._hybrid
         known = {id(skill) for skill in before.skills} if before else set()
         is_small_change = sum(id(skill) not in known for skill in shelf.matchable) <= _FEW_SKILLS

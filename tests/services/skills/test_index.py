@@ -108,6 +108,6 @@ def test_a_model_that_fails_costs_no_request_and_is_tried_again(model, fires, mo
     eventually(is_hybrid)
     model.is_down = True
     assert fires("dinner recipes")
-    assert "No such model" in matcher_status().message
+    assert "No such model" in matcher_status(patience=15).message
     model.is_down = False
     eventually(is_hybrid)
