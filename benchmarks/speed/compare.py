@@ -21,7 +21,6 @@ from benchmarks.speed.loads import Cost, burst, repeat
 from benchmarks.speed.report import FLOOR, PEER, SOTTO, Row, hardware, plot, table
 from benchmarks.speed.servers import OUTPUT, Bench, Server
 from benchmarks.speed.upstream import DELAYED, FAST_STREAM, LONG_STREAM
-from tests.support.environment import eventually
 
 OPEN_STREAMS = 2000
 LOADS = {
@@ -75,9 +74,7 @@ def responses_line(costs: Costs) -> str:
 
 def with_starter_skills(bench: Bench) -> Server:
     server = bench.sotto(SKILLS_DIR="")
-    with server.client() as client:
-        probe = {"text": "Review this change"}
-        eventually(lambda: "hybrid" in client.post("/api/skills/match/", json=probe).text, 300)
+    server.wait_for_matching()
     repeat(server, Call(question="Please review my pull request {}"), most=200)
     return server
 

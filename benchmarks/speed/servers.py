@@ -6,6 +6,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from time import sleep
 
 import psutil
 import yaml
@@ -42,6 +43,12 @@ class Server:
 
     def client(self) -> Client:
         return Client(self.url, KEY)
+
+    def wait_for_matching(self) -> None:
+        """Until the embedding model is there, and every skill has its vector."""
+        with self.client() as client:
+            while "hybrid" not in client.post("/api/skills/match/", json={"text": "Hello"}).text:
+                sleep(1)
 
     def connections(self) -> int:
         """Each of SQLite's connections holds the database's write-ahead log open."""

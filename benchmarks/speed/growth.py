@@ -1,0 +1,145 @@
+"""How Sotto's costs grow with the request, the conversation, the database and the skills.
+
+    python -m benchmarks.speed.growth [PART ...]
+
+Servers that are compared are up together, and take short loads in turn.
+"""
+
+import argparse
+import random
+import sqlite3
+import string
+import subprocess
+import sys
+from contextlib import closing
+
+from benchmarks.speed.calls import Call, history
+from benchmarks.speed.loads import Cost, repeat
+from benchmarks.speed.servers import Bench, Server
+from benchmarks.speed.upstream import FAST_STREAM, INSTANT
+from tests.support.client import user
+from tests.support.environment import clean_environment
+
+ROUNDS = 7
+
+
+def in_turn(loads: dict[str, tuple[Server, Call]], at_once: int = 1) -> dict[str, Cost]:
+    """Each load's round of median CPU, after one round to warm up."""
+    rounds = [
+        {name: repeat(server, call, 1, at_once) for name, (server, call) in loads.items()}
+        for _ in range(ROUNDS + 1)
+    ]
+    by_cpu = {name: sorted((each[name] for each in rounds[1:]), key=cpu_of) for name in loads}
+    return {name: costs[ROUNDS // 2] for name, costs in by_cpu.items()}
+
+
+def cpu_of(cost: Cost) -> float:
+    return cost.cpu_ms
+
+
+def show(title: str, costs: dict[str, Cost]) -> None:
+    first = next(iter(costs.values()))
+    print(f"\n{title}")
+    for name, cost in costs.items():
+        figures = f"{cost.cpu_ms:7.2f} ms of CPU {cost.cpu_ms / first.cpu_ms:6.2f}x"
+        print(f"  {name:42}{figures}{cost.per_second:7.0f} a second")
+
+
+def size(bench: Bench) -> None:
+    server = bench.sotto()
+    loads = {f"{size:,} KB": (server, Call(earlier=history(size))) for size in (20, 200, 2000)}
+    show("A request, by its size", in_turn(loads))
+
+
+def disk(bench: Bench) -> None:
+    """A run's fixed cost is what a one-word request adds."""
+    server, chance = bench.sotto(), random.Random(0)
+    words = ["".join(chance.choices(string.ascii_lowercase, k=n % 9 + 2)) for n in range(3000)]
+    start = bytes_stored(server)
+    repeat(server, Call(), most=2000)
+    fixed = bytes_stored(server) - start
+    start, messages, text = start + fixed, [], 0
+    with server.client() as client:
+        for _ in range(200):
+            messages.append(user(" ".join(chance.choices(words, k=300))))
+            answer = client.chat(messages, model=INSTANT.model)
+            text += len(messages[-1]["content"] + answer.reasoning + answer.content)
+            messages.append(answer.message)
+    grown = bytes_stored(server) - start
+    print(f"\nA small run takes {fixed / 2000:,.0f} bytes, search index included.")
+    print(f"200 turns of {text:,} bytes of text take {grown:,}, or {grown / text:.2f} times that.")
+
+
+def bytes_stored(server: Server) -> int:
+    """A search brings the index up to date."""
+    with server.client() as client:
+        client.get("/api/runs/?search=anything").raise_for_status()
+    assert server.site
+    with closing(sqlite3.connect(server.site.folder / "data" / "sotto.sqlite3")) as database:
+        query = "SELECT page_count * page_size FROM pragma_page_count, pragma_page_size"
+        return database.execute(query).fetchone()[0]
+
+
+def memory(bench: Bench) -> None:
+    server, readings = bench.sotto(), []
+    for _ in range(10):
+        repeat(server, Call(), at_once=32, most=9500)
+        repeat(server, Call(FAST_STREAM), at_once=32, most=500)
+        readings.append(f"{server.megabytes():.0f}")
+    print(f"\nMB in the web process after each 10,000 requests: {', '.join(readings)}")
+
+
+def stored(bench: Bench) -> None:
+    variables = {"SOTTO_DATA_DIR": str(bench.folder())}
+    command = [sys.executable, "-m", "benchmarks.seeding", "1000000"]
+    subprocess.run(command, env=clean_environment(**variables), check=True)
+    servers = {"no stored runs": bench.sotto(), "1,000,000 stored runs": bench.sotto(**variables)}
+    for title, call in [("A small request", Call()), ("20 KB", Call(earlier=history(20)))]:
+        show(title, in_turn({name: (server, call) for name, server in servers.items()}))
+
+
+def databases(bench: Bench) -> None:
+    servers = {"SQLite": bench.sotto(), "PostgreSQL": bench.sotto(**bench.postgres_and_redis())}
+    for title, call, at_once in [
+        ("A small request", Call(), 1),
+        ("32 at a time", Call(), 32),
+        ("A 200 KB conversation", Call(earlier=history(200)), 1),
+        ("A stream of 200 chunks", Call(FAST_STREAM), 1),
+    ]:
+        show(title, in_turn({name: (server, call) for name, server in servers.items()}, at_once))
+
+
+def skills(bench: Bench) -> None:
+    question = "Can you help me plan the agenda for our team's offsite"
+    new, seen = Call(question=question + " on day {}?"), Call(question=question + "?")
+    for database, variables in (("SQLite", dict), ("PostgreSQL", bench.postgres_and_redis)):
+        loads = {"no skills": (bench.sotto(**variables()), new)}
+        for count in (100, 5000):
+            server = bench.sotto(SKILLS_DIR=made_up_skills(bench, count), **variables())
+            server.wait_for_matching()
+            loads[f"{count:,} skills, a new message"] = (server, new)
+            loads[f"{count:,} skills, one seen before"] = (server, seen)
+        show(f"Matching, on {database}", in_turn(loads))
+
+
+def made_up_skills(bench: Bench, count: int) -> str:
+    folder, chance = bench.folder(), random.Random(0)
+    verbs = ["Plan", "Review", "Draft", "Summarise", "Audit", "Translate", "Estimate", "Debug"]
+    things = ["invoices", "contracts", "agendas", "releases", "queries", "surveys", "budgets"]
+    for number in range(count):
+        team = "".join(chance.choices(string.ascii_lowercase, k=7))
+        task = f"{chance.choice(verbs)} {chance.choice(things)} for the {team} team"
+        text = f"---\nname: skill-{number}\ndescription: {task}.\n---\nWork step by step.\n"
+        (folder / f"skill-{number}").mkdir()
+        (folder / f"skill-{number}" / "SKILL.md").write_text(text)
+    return str(folder)
+
+
+PARTS = {part.__name__: part for part in (size, disk, memory, stored, databases, skills)}
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", metavar="PART", help=", ".join(PARTS))
+    for name in parser.parse_args().parts or PARTS:
+        with Bench() as started:
+            PARTS[name](started)
