@@ -109,6 +109,7 @@ def test_a_database_that_is_down_gives_exit_code_1_and_no_password(site):
     url = f"postgresql://sotto:hunter2@127.0.0.1:{free_port()}/sotto"
     done = site.run("doctor", DATABASE_URL=url)
     assert (done.returncode, levels(done.stdout)["Database"]) == (1, "fault")
+    assert "Connection refused" in done.stdout
     assert "hunter2" not in done.stdout + done.stderr and "Traceback" not in done.stderr
 
 

@@ -22,6 +22,11 @@ def test_create_prints_only_the_key_which_works_until_it_is_revoked(server):
     assert "revoked" in keys("list") and secret not in keys("list")
 
 
+def test_the_flags_set_their_fields(transactional_db):
+    keys("create", "--name=shop", "--admin", "--hide-reasoning", "--keep-no-text")
+    assert ApiKey.objects.get(name="shop", is_admin=True, hide_reasoning=True, keep_no_text=True)
+
+
 @pytest.mark.parametrize(
     "wrong", ["--monthly-budget=nan", "--requests-per-minute=0", "--expires=soon", "--models="]
 )

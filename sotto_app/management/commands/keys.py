@@ -37,6 +37,7 @@ class Command(BaseCommand):
         add("--tokens-per-minute", type=int, metavar="N")
         add("--monthly-budget", type=float, metavar="DOLLARS")
         add("--hide-reasoning", action="store_true", help="send this key no thinking")
+        add("--keep-no-text", action="store_true", help="keep only the figures of its runs")
         add("--webhook-url", metavar="URL", help="called when a background run ends")
         actions.add_parser("list", help="show every key, and what it has spent this month")
         revoke = actions.add_parser("revoke", help="revoke a key for good")

@@ -26,9 +26,9 @@ class Fit:
         return cls(profile.strategy, profile.tools, profile.opens_block)
 
     def __str__(self) -> str:
-        tools = "tools through the prompt" if self.tools == "prompted" else "native tools"
+        tools = " and tools through the prompt" * (self.tools == "prompted")
         opened = ", with replies that begin inside their thinking" * self.opens_block
-        return f"the strategy {self.strategy} and {tools}{opened}"
+        return f"the strategy {self.strategy}{tools}{opened}"
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,7 +70,7 @@ class ModelReport:
 
 
 def check_model(name: str) -> ModelReport:
-    """Makes six or seven short calls on each route. Raises SottoError if it has no route."""
+    """Makes up to seven short calls on each route. Raises SottoError if it has no route."""
     known = catalog.now()
     targets = [way.target for way in known.model(name, Caller()).ways]
 
