@@ -141,6 +141,15 @@ def test_a_key_that_may_not_see_reasoning_sees_none_in_a_fork(new_client):
     assert "Let me see" not in ask_fork(client, client.chat().run_id, 2).text
 
 
+def test_a_run_that_keeps_no_text_is_not_copied_even_while_it_has_some(
+    sotto, new_client, upstream, tool
+):
+    add_tool(sotto, tool, needs_approval=True)
+    upstream.script = calls_then_answers()
+    paused = new_client(keep_no_text=True).chat(server_tools=["look"]).run_id
+    assert ask_fork(sotto, paused).status_code == 409
+
+
 def test_a_bad_fork_is_refused_by_its_field_and_stores_nothing(sotto):
     parent = sotto.chat().run_id
     for name, value in [

@@ -67,7 +67,7 @@ def _progress(request: HttpRequest, run: Run) -> dict[str, Any]:
         "query": query_of(request),
         "seen": f"{run.status}-{len(steps)}",
         "is_unfinished": run.status in Run.UNFINISHED,
-        "may_fork": request.user.has_perm("sotto_app.add_run"),
+        "may_fork": run.keeps_text and request.user.has_perm("sotto_app.add_run"),
         "scenes": scenes,
         "troubles": [scene for scene in scenes if scene.trouble],
         "waiting": [s for s in scenes if s.awaiting and run.status in Run.UNFINISHED],

@@ -26,7 +26,7 @@ FIELDS: dict[str, serializers.Field] = {
     "position": serializers.IntegerField(min_value=0, help_text="The steps below it are kept."),
     "model": serializers.CharField(required=False),
     "effort": serializers.ChoiceField(EFFORTS, required=False),
-    "reasoning_effort": serializers.ChoiceField(EFFORTS, required=False),
+    "reasoning_effort": serializers.CharField(required=False, help_text="The same as effort."),
     "thinking": serializers.DictField(required=False),
     "skills": serializers.JSONField(required=False, help_text='"auto", or a list of names.'),
     "message": serializers.CharField(required=False, help_text="The last user message's text."),

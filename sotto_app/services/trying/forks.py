@@ -72,7 +72,7 @@ async def fork(parent: Run, position: int, overrides: Overrides, caller: Caller)
 
 def relatives_of(run: Run) -> list[Run]:
     """Its parent, and the latest forks of either."""
-    parents = [run.details["parent"]] if run.origin == ORIGIN else []
+    parents = [run.details["parent"]] if "parent" in run.details else []
     digests = [RunLabel.digest_of(LABEL, each) for each in (run.id, *parents)]
     forks = Run.objects.filter(labels__digest__in=digests, origin=ORIGIN).exclude(pk=run.pk)
     return [*Run.objects.filter(pk__in=parents), *forks[:MOST_RELATIVES]]

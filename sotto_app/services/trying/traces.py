@@ -13,7 +13,7 @@ from sotto_app.services.runs.plans import load_run, steps_of
 
 def load_trace(run: Run) -> tuple[Plan, list[Step]]:
     """Raises RequestError."""
-    if run.last_message_id is None:
+    if not run.keeps_text:  # Such a run has its text while it is under way, but not to be copied.
         raise RequestError("This run's text was not stored, so it cannot be tried again.", 409)
     return load_run(run).plan, steps_of(run)
 
