@@ -2,13 +2,16 @@
 
 import io
 import os
+import resource
 import sys
+from contextlib import suppress
 
 from django.conf import settings
 from django.core.exceptions import ImproperlyConfigured
 from django.core.management import execute_from_command_line
 from django.db import DatabaseError, IntegrityError
 
+OPEN_FILES = 65_536
 WITH_MODELS = ("sotto_app.apps.SottoConfig", "django.contrib.auth", "django.contrib.contenttypes")
 
 
@@ -16,6 +19,7 @@ def main() -> None:
     os.environ["DJANGO_SETTINGS_MODULE"] = "sotto_site.settings"
     if isinstance(sys.stdout, io.TextIOWrapper):  # One odd letter must not cost a whole report.
         sys.stdout.reconfigure(errors="backslashreplace")
+    _allow_many_connections()
     try:
         installed = settings.INSTALLED_APPS  # Reading one setting loads and checks them all.
         if sys.argv[1:2] == ["worker"]:  # It serves no pages, which would be a sixth of its memory.
@@ -35,3 +39,12 @@ def _explained(error: DatabaseError) -> str:
         return "The database is not set up. Run `sotto serve` or `sotto migrate` first."
     setting = "DATABASE_URL" if settings.DATABASE_URL else "SOTTO_DATA_DIR"
     return f"The database at {setting} cannot be used: {reason}."
+
+
+def _allow_many_connections() -> None:
+    """Each waiting run holds a socket, and a shell's usual limit is 256 or 1,024 open files."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = OPEN_FILES if hard == resource.RLIM_INFINITY else min(OPEN_FILES, hard)
+    if soft != resource.RLIM_INFINITY and soft < wanted:
+        with suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))

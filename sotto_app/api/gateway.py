@@ -7,7 +7,7 @@ from sotto_app.api.body_limit import serve_limited
 from sotto_app.api.openai import handler
 from sotto_app.api.openai.handler import Receive, Scope, Send
 from sotto_app.models.fields import storable
-from sotto_app.services import database, housekeeping, totals, upstreams
+from sotto_app.services import database, housekeeping, shutdown, totals, upstreams
 from sotto_app.services.review import indexing
 from sotto_app.services.runs.foreground import open_runs
 from sotto_app.services.runs.keeper import keeping
@@ -35,6 +35,7 @@ def _without_nul(scope: Scope) -> Scope:
 
 async def _lifespan(receive: Receive, send: Send) -> None:
     await receive()
+    shutdown.watch_signals()
     upstreams.client()
     # What is loaded by now lives as long as the process, so the collector need not walk it.
     gc.collect()

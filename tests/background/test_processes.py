@@ -1,8 +1,11 @@
 """Real processes, really killed."""
 
+import re
+import sqlite3
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import psutil
 import pytest
@@ -55,11 +58,22 @@ def test_runs_survive_the_whole_default_server_being_killed(site, work, upstream
     assert (verdict.faults, verdict.resumed_runs > 0) == ([], True)
     assert second.client.get(f"/api/runs/{foreground}/").json()["status"] == "failed"
     eventually(lambda: not any((site.folder / "data/queue/messages").iterdir()))
-
-    worker = worker_of(second)
-    second.popen.terminate()
-    assert (second.popen.wait(60), has_gone(worker)) == (0, True)
     assert "Traceback" not in second.output
+
+
+def test_a_stopping_server_lets_followers_go_and_hands_its_runs_back(site, upstream, hold):
+    upstream.will(Say("Never.", hold=hold))
+    server = site.serve(UPSTREAM_BASE_URL=upstream.url)
+    sdk, worker = server.client.sdk(), worker_of(server)
+    stream = sdk.responses.create(model="scripted", input="Go.", background=True, stream=True)
+    eventually(lambda: upstream.open, 60)
+    server.popen.terminate()
+    events = stream.response.read().decode()
+    *_, before, of_the_error = re.findall(r'"sequence_number":(\d+)', events)
+    assert "server_stopping" in events and of_the_error == before
+    assert (server.popen.wait(60), has_gone(worker)) == (0, True)
+    with closing(sqlite3.connect(site.folder / "data/sotto.sqlite3")) as database:
+        assert database.execute("SELECT status FROM sotto_app_run").fetchall() == [("queued",)]
 
 
 def test_the_servers_worker_is_restarted_and_does_not_outlive_it(site):

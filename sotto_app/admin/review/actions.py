@@ -56,6 +56,7 @@ def decide(request: HttpRequest, id: UUID) -> HttpResponse:
             by=request.user.get_username(),
             note=given.get("note", ""),
             arguments="" if canonical_arguments(arguments) == shown else arguments,
+            position=call.position,
         )
         messages.success(request, f"The call is {'approved' if approved else 'rejected'}.")
     except RequestError as error:

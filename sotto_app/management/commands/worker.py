@@ -15,6 +15,8 @@ from sotto_app.services import upstreams
 from sotto_app.services.workers import health, start_up
 from sotto_app.services.workers.runner import runner
 
+EXIT_SECONDS = 2
+
 
 class Command(BaseCommand):
     help = "Carry background runs until stopped. SIGTERM hands them back for another worker."
@@ -35,6 +37,10 @@ class Command(BaseCommand):
             threading.Thread(target=_stop_with_stdin, daemon=True).start()
         start_up.prepare_database()
         uvloop.run(self._serve(alone=not until_stdin_closes))
+        # Python waits at exit for the thread of a tool that hangs, and its run is handed back.
+        deadline = threading.Timer(EXIT_SECONDS, os._exit, [0])
+        deadline.daemon = True
+        deadline.start()
 
     async def _serve(self, alone: bool) -> None:
         start_up.listen_for_messages()

@@ -7,7 +7,6 @@ reads the new steps of each run that has some once.
 import asyncio
 from collections import defaultdict
 from collections.abc import AsyncGenerator
-from contextlib import suppress
 from dataclasses import dataclass
 from uuid import UUID
 
@@ -16,12 +15,13 @@ from django.db.models import OuterRef, Subquery
 from sotto_app.core.errors import RequestError
 from sotto_app.core.steps import Step
 from sotto_app.models import Run, StoredStep
-from sotto_app.services import database
+from sotto_app.services import database, shutdown
 from sotto_app.services.database import DatabaseDown
 from sotto_app.services.runs import replays
 
 TICK_SECONDS = 0.1
 BATCH = 500
+STOPPING = "This server is stopping, but the run goes on. Connect again to follow it."
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,7 +48,7 @@ async def follow(run_id: UUID, position: int = 0) -> AsyncGenerator[Progress, No
     """The steps from `position` on: at once those there are, then each change until the run ends.
 
     A pause for approval is no end, and an outage of the database is waited out. Raises
-    RequestError (404) if the run is not there, or is deleted meanwhile.
+    RequestError if the run is not there or is deleted (404), or if this process is stopping (503).
     """
     cursor = _Cursor(run_id, position)
     news = (await database.in_thread(_news, {cursor}))[cursor]
@@ -80,11 +80,20 @@ async def _next(cursor: _Cursor) -> Progress | None:
 async def _poll() -> None:
     while _waiting:
         await asyncio.sleep(TICK_SECONDS)
-        with suppress(DatabaseDown):
+        try:
+            if shutdown.has_begun.is_set():
+                raise RequestError(STOPPING, 503, code="server_stopping", retry_after="1")
             news = await database.in_thread(_news, set(_waiting.values()))
-            for answer, cursor in _waiting.items():
-                if cursor in news and not answer.done():
-                    answer.set_result(news[cursor])
+        except DatabaseDown:
+            continue
+        except Exception as error:
+            for answer in _waiting:
+                if not answer.done():
+                    answer.set_exception(error)
+            continue
+        for answer, cursor in _waiting.items():
+            if cursor in news and not answer.done():
+                answer.set_result(news[cursor])
 
 
 def _news(cursors: set[_Cursor]) -> dict[_Cursor, Progress | None]:

@@ -10,6 +10,7 @@ from pathlib import Path
 from time import monotonic
 
 import sotto_site
+from sotto_app.services import shutdown
 
 logger = logging.getLogger(__name__)
 
@@ -19,7 +20,7 @@ LONGEST_PAUSE = 30
 
 @contextmanager
 def supervised_worker() -> Iterator[None]:
-    stopping = threading.Event()
+    stopping = shutdown.has_begun  # so that it hands its runs back while requests finish
     thread = threading.Thread(target=_supervise, args=[stopping], name="sotto-supervisor")
     thread.start()
     try:
@@ -46,7 +47,10 @@ def _start() -> "subprocess.Popen[bytes]":
     """However this process ends, the system closes the pipe, and the worker sees that."""
     # The same code as this process has, whatever is installed or in the working directory.
     root = str(Path(sotto_site.__file__).parents[1])
-    program = f"import sys; sys.path[0] = {root!r}; from sotto_site.cli import main; main()"
+    program = (
+        "import signal, sys; signal.signal(signal.SIGINT, signal.SIG_DFL);"  # Ctrl-C as it starts
+        f"sys.path[0] = {root!r}; from sotto_site.cli import main; main()"
+    )
     command = [sys.executable, "-c", program, "worker", "--until-stdin-closes"]
     return subprocess.Popen(command, stdin=subprocess.PIPE)
 

@@ -65,6 +65,12 @@ class EventWriter:
         flat = {name: error[name] for name in ("code", "message", "param")}
         self.event("error", flat | {"error": error})
 
+    def interrupt(self, problem: Problem) -> None:
+        """An error of this connection and not of the run. It repeats the last number that the
+        client has, so that `starting_after` with it skips nothing."""
+        self._number = self._starting_after = max(self._number, self._starting_after) - 1
+        self.error(problem)
+
     def open(self, item: Json) -> None:
         """Begin a message or reasoning whose first part's text will come through `write`."""
         self._add(item)

@@ -54,7 +54,7 @@ class StoredResponse:
                     yield writer.take()
             final = await database.in_thread(self.find, self.head["id"], self.caller)
         except SottoError as error:
-            writer.error(error.problem)
+            writer.interrupt(error.problem)
         else:
             response = final.as_json()
             for item in response["output"][len(writer.output) :]:
