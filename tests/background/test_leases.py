@@ -21,9 +21,13 @@ from tests.support.tools import add_tool, error_in, results
 from tests.support.upstream import Raw, Say, call
 
 
-def lapse(run_id):
+def abandon(run_id):
     past = timezone.now() - timedelta(seconds=1)
     Run.objects.filter(id=run_id).update(status="running", lease_expires_at=past)
+
+
+def lapse(run_id):
+    abandon(run_id)
     leases.sweep()
 
 
@@ -82,9 +86,9 @@ def test_leases_are_renewed_while_a_model_takes_its_time(
             hold.set()
 
 
-def test_a_foreground_run_whose_process_died_fails(sotto):
+def test_a_web_process_fails_a_foreground_run_whose_process_died(short_lease, sotto):
     run_id = sotto.chat().run_id
-    lapse(run_id)
+    abandon(run_id)
     assert "stopped before its reply" in reaches(run_id, "failed").error
 
 
