@@ -156,7 +156,9 @@ def _search(
     for first, last in _windows(beside, newer) if words else ():
         entries = search.entries_with(words, first, last)
         entries = entries.filter(Exists(runs.filter(id=OuterRef("run"))))
-        ordered = entries.order_by("id" if newer else "-id").values_list("run", flat=True)
+        # Past the first window the words are rare, so their index beats a walk in order.
+        number = F("id") + 0 if last - first >= FIRST_WINDOW else F("id")
+        ordered = entries.order_by(number if newer else number.desc()).values_list("run", flat=True)
         found += ordered[: count - len(found)]
         if len(found) == count:
             break
