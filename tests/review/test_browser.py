@@ -1,10 +1,13 @@
 import threading
 
+import pytest
 from playwright.sync_api import expect
 
+from sotto_app.core.steps import Step
 from sotto_app.models import Rating
+from sotto_app.services.runs import store
 from tests.support.client import user
-from tests.support.runs import reaches, steps
+from tests.support.runs import planned, reaches, steps
 from tests.support.tools import add_tool
 from tests.support.upstream import Raw, Say, call, refuse
 
@@ -49,6 +52,19 @@ def test_a_run_updates_live_after_an_edited_approval(
     expect(page.locator("#steps")).to_contain_text("All paid.")
     expect(page.get_by_text("Show less")).to_be_visible()
     assert tool.bodies == [{"sum": 1}]
+
+
+@pytest.fixture
+def long_run(sotto):
+    run, long = planned(sotto), "A line.\n\n" * 40
+    story = [Step(kind, text=long) for _ in range(40) for kind in ("remark", "thinking")]
+    store.write([store.Change(run, story, status="completed")])
+    return run.id
+
+
+def test_a_link_to_a_step_of_a_long_run_shows_that_step(long_run, server, admin_page):
+    admin_page.goto(f"{server}{RUNS}{long_run}/#step-41")
+    expect(admin_page.locator("#step-41").get_by_text("Show more")).to_be_in_viewport()
 
 
 def test_html_scripts_and_images_stay_inert_on_every_page(

@@ -72,6 +72,12 @@ def test_a_turn_is_found_only_by_what_is_new_in_it(sotto, found):
     assert found(q="plums") == [second.run_id]
 
 
+def test_a_huge_request_is_indexed_as_far_as_the_limit(sotto, found):
+    run = sotto.chat(" ".join(f"w{number}x" for number in range(200_000)), skills=[]).run_id
+    assert found(q="w40000x four") == [run]
+    assert found(q="w199999x") == []
+
+
 def test_a_forgotten_run_leaves_no_word_in_the_index(sotto):
     first = sotto.chat("quinces")
     second = sotto.chat([user("quinces"), first.message, user("medlars")])

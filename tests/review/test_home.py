@@ -1,15 +1,15 @@
 import re
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 from django.contrib import admin
 from django.contrib.auth.models import Group
 from django.core.management import call_command
 from django.db import connection
-from django.urls import reverse
 
 from benchmarks.seeding import seed_runs
-from sotto_app.admin.navigation import SECTIONS
+from sotto_app.admin.navigation import sidebar
 from sotto_app.models import Model, Run, SearchEntry, Tally
 from sotto_app.services.review import indexing
 from tests.support.environment import eventually
@@ -73,19 +73,20 @@ def test_skills_that_never_fire_are_listed(sotto, member):
 TRYING = {"Playground", "Test sets", "Evaluations"}
 PAGES = {
     "Skill author": {"Skills", *TRYING},
-    "Reviewer": {"Home", "Runs", *TRYING},
-    "Operator": {"Home", "Upstreams", "Models", "API keys", "Tools", "MCP servers", "Memory"},
+    "Reviewer": {"Runs", *TRYING},
+    "Operator": {"Upstreams", "Models", "API keys", "Tools", "MCP servers", "Memory"},
 }
 
 
 @pytest.mark.parametrize("group", PAGES)
-def test_a_group_sees_only_its_own_pages(sotto, member, group):
+def test_a_group_sees_only_its_own_pages(sotto, member, group, admin_user):
     client, run = member(group), sotto.chat("A private question").run_id
-    home = client.get("/admin/").text
-    for page in (page for pages in SECTIONS.values() for page in pages if page.title != "Home"):
-        url, is_own = reverse(f"admin:{page.url_name}"), page.title in PAGES[group]
-        assert (f'href="{url}"' in home) == is_own, page.title
-        assert client.get(url, follow=True).status_code == (200 if is_own else 403), page.title
+    home, everything = client.get("/admin/").text, sidebar(SimpleNamespace(user=admin_user))
+    for page in (page for section in everything for page in section["items"]):
+        title, url, is_own = page["title"], page["link"], page["title"] in PAGES[group]
+        if url != "/admin/":
+            assert (f'href="{url}"' in home) == is_own, title
+            assert client.get(url, follow=True).status_code == (200 if is_own else 403), title
     for tail in (
         f"{run}/",
         f"{run}/live/",

@@ -19,7 +19,7 @@ from sotto_app.services.runs.plans import load_run, messages_of, steps_of
 # A page shows about this much of its steps' text. The rest of a step is a click away.
 PAGE_CHARACTERS = 1_000_000
 LEAST_CHARACTERS, MOST_CHARACTERS = 400, 50_000
-LONG_RUN = 60  # steps, from which on thinking starts folded
+LONG_RUN = 60  # steps, from which on thinking and tool calls start folded
 TURNS_A_PAGE = 50
 
 STRATEGIES = {

@@ -15,12 +15,13 @@ from django.db import connection
 from django.db.models import BooleanField, QuerySet
 from django.db.models.expressions import RawSQL
 
-from sotto_app.core.messages import text_of
-from sotto_app.models import Run, SearchEntry, StoredStep
+from sotto_app.core.messages import Message, text_of
+from sotto_app.models import Run, SearchEntry, StoredMessage, StoredStep
 from sotto_app.runtime import codec
 from sotto_app.services.runs.bulk import insert
 
 LONGEST_WORD = 64
+MOST_CHARACTERS = 2_000_000  # of one run's text
 MOST_BYTES = 400_000  # of one run's distinct words; a tsvector holds 1 MB
 SEARCHED_STEPS = ("answer", "remark", "thinking", "tool_call", "error")
 SEARCHED_ROLES = ("user", "tool")
@@ -31,17 +32,19 @@ _UNSPACED = re.compile("[\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff\uac00-\ud7a3]+"
 _WORD = re.compile(r"(?:[^\W_]|[\u0900-\u0963\u0966-\u0dff])+")  # Indic vowel signs are not \w.
 _ASCII_WORD = re.compile("[a-z0-9]+")
 
-# Walks back from each run's last message, for as long as the condition holds.
+# Walks back from each run's last message, for as long as the condition holds. A large body may
+# hold images, so it is left to be read by itself.
 _MESSAGES = """
-    WITH RECURSIVE walk(run_id, parent_id, body, depth) AS (
-        SELECT run.id, message.parent_id, message.body, 1
+    WITH RECURSIVE walk(run_id, id, parent_id, depth) AS (
+        SELECT run.id, message.id, message.parent_id, 1
         FROM sotto_app_run run JOIN sotto_app_message message ON message.id = run.last_message_id
         WHERE run.id IN ({runs})
         UNION ALL
-        SELECT walk.run_id, message.parent_id, message.body, walk.depth + 1
+        SELECT walk.run_id, message.id, message.parent_id, walk.depth + 1
         FROM walk JOIN sotto_app_message message ON message.id = walk.parent_id WHERE {condition}
     )
-    SELECT run_id, body FROM walk ORDER BY depth
+    SELECT run_id, message.id, CASE WHEN length(body) < 50000 THEN body END
+    FROM walk JOIN sotto_app_message message ON message.id = walk.id ORDER BY depth
 """
 _IS_NEW = "(SELECT 1 FROM sotto_app_run WHERE last_message_id = message.id LIMIT 1) IS NULL"
 _WAS_NEW = "walk.depth < (SELECT messages FROM sotto_app_searchentry WHERE run_id = walk.run_id)"
@@ -73,10 +76,10 @@ def documents_of(run_ids: Collection[UUID], condition: str = _IS_NEW) -> dict[UU
     with connection.cursor() as cursor:
         statement = _MESSAGES.format(runs=",".join(["%s"] * len(run_ids)), condition=condition)
         cursor.execute(statement, [_as_stored(id) for id in run_ids])
-        for run_id, body in cursor:
-            message = codec.loads(body)
+        for run_id, id, body in cursor.fetchall():
+            message = codec.loads(body) if body else _large_message(id)
             text = text_of(message) if message.get("role") in SEARCHED_ROLES else ""
-            messages[UUID(str(run_id))].append(text)
+            messages[UUID(str(run_id))].append(text[:MOST_CHARACTERS])
     written = defaultdict(list)
     steps = StoredStep.objects.filter(run__in=run_ids, type__in=SEARCHED_STEPS)
     for run_id, body in steps.order_by("-run_id", "-position").values_list("run", "body"):
@@ -84,8 +87,12 @@ def documents_of(run_ids: Collection[UUID], condition: str = _IS_NEW) -> dict[UU
     return {id: Document(_joined(written[id] + messages[id]), len(messages[id])) for id in run_ids}
 
 
+def _large_message(id: str) -> Message:
+    return StoredMessage.objects.filter(id=id).values_list("body", flat=True).first() or {}
+
+
 def _joined(texts: Iterable[str]) -> str:
-    words = " ".join(words_in("\n".join(texts)))
+    words = " ".join(words_in("\n".join(texts)[:MOST_CHARACTERS]))
     return words.encode()[:MOST_BYTES].decode(errors="ignore")
 
 

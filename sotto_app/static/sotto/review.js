@@ -3,14 +3,19 @@
 const FOLD_PIXELS = 320;
 const POLL_MILLISECONDS = 1000;
 
-// Long text folds. It is measured when it first has a size, which in a long run is when it is seen.
+// Long text folds. It is measured when it first has a size, which may be when its step is opened.
 const unfolded = new Set();
+let linkedStep = document.getElementById(location.hash.slice(1))?.closest("section, p");
+linkedStep?.querySelector("details")?.setAttribute("open", "");
+
 const folding = new ResizeObserver((entries) => {
-  for (const { target, contentRect } of entries) {
-    if (contentRect.height <= FOLD_PIXELS) continue;
-    folding.unobserve(target);
-    requestAnimationFrame(() => fold(target));
-  }
+  const long = entries.filter(({ contentRect }) => contentRect.height > FOLD_PIXELS);
+  long.forEach(({ target }) => folding.unobserve(target));
+  requestAnimationFrame(() => {
+    long.forEach(({ target }) => fold(target));
+    linkedStep?.scrollIntoView(); // Folding has moved it.
+    linkedStep = null;
+  });
 });
 
 function fold(text) {
