@@ -4,11 +4,13 @@ import re
 
 import httpx2
 import pytest
-from django.contrib.auth.models import Group
+from django.contrib.auth.models import Group, User
 from django.test import Client as Browser
 from django.urls import get_resolver
 
+from sotto_app import models
 from sotto_app.api.openai.handler import ROUTES
+from tests.support.client import user
 from tests.support.responses import respond
 
 # Who gets past a route's guard. The owner is the ordinary key that made the run in question.
@@ -68,13 +70,19 @@ PAGE_ROUTES = {
     **pages("sotto_app/tool", OPERATOR, *STOCK, "*/try/"),
     **pages("sotto_app/mcpserver", OPERATOR, *STOCK, "*/discover/"),
     **pages("sotto_app/memory", OPERATOR, *STOCK),
-    **pages("sotto_app/skill", AUTHOR, *STOCK, "try/", "*/try/", "preview/", "deleted/"),
+    **pages("sotto_app/memory", SUPERUSERS, "add/", "*/delete/"),  # There is only ever one.
+    **pages("playground", AUTHOR | REVIEWER, "", "turn/"),
+    **pages("sotto_app/testset", AUTHOR | REVIEWER, *STOCK),
+    **pages("sotto_app/case", AUTHOR | REVIEWER, *STOCK),
+    **pages("sotto_app/case", REVIEWER, "from-run/*/"),
+    **pages("sotto_app/evaluation", AUTHOR | REVIEWER, *STOCK),
+    **pages("sotto_app/skill", AUTHOR, *STOCK, "try/", "try/*/", "*/try/", "preview/", "deleted/"),
     **pages("sotto_app/skill", AUTHOR, "import/", "export/", "*/export/"),
     **pages("sotto_app/skill/versions/*", AUTHOR, "", "restore/", "file/"),
     **pages("sotto_app/run", REVIEWER, "", "export/"),
     **pages("sotto_app/run/*", REVIEWER, "", "change/", "live/", "conversation/", "messages/"),
     **pages("sotto_app/run/*", REVIEWER, "steps/*/", "steps/*/request/", "neighbour/*/"),
-    **pages("sotto_app/run/*", REVIEWER, "rate/", "decide/", "cancel/"),
+    **pages("sotto_app/run/*", REVIEWER, "rate/", "decide/", "cancel/", "fork/", "compare/"),
 }
 OPEN_ROUTES = {"", "admin/login/"}
 
@@ -94,6 +102,7 @@ def test_each_key_reaches_only_its_routes(server, sotto, new_client, admin_clien
     callers = {"another key": new_client(), "administrator": sotto, "owner": new_client()}
     keyless = httpx2.Client(base_url=server, trust_env=False)
     keyless.cookies["sessionid"] = admin_client.cookies["sessionid"].value  # It is no key.
+    models.Model.objects.create(name="scripted")
     own, wrong = respond(callers["owner"]), []
     for route, allowed in KEY_ROUTES.items():
         ids = {"v1/r": own.id, "api/runs": own.run_id, "v1/m": "scripted", "": "999"}
@@ -106,14 +115,12 @@ def test_each_key_reaches_only_its_routes(server, sotto, new_client, admin_clien
                 status = client.request(method, path, json={}).status_code
                 if status >= 500 or (status != 405 and (status in refusals) == (name in allowed)):
                     wrong.append((method, route, name, status))
-    assert wrong == []
+    assert not wrong, str(wrong)
 
 
 @pytest.fixture
 def subjects(sotto, upstream):
     """The id of one stored thing for each kind of page."""
-    from sotto_app import models
-
     sotto.post("/api/skills/", json={"name": "tidy", "description": "Tidying.", "body": "Be neat."})
     made = [
         models.ApiKey.objects.create(name="shop"),
@@ -123,13 +130,22 @@ def subjects(sotto, upstream):
         models.McpServer.objects.create(name="files", url=upstream.url),
         models.Memory.objects.create(url=upstream.url),
         models.Skill.objects.get(),
+        test_set := models.TestSet.objects.create(name="sums"),
+        models.Case.objects.create(test_set=test_set, messages=[user("Two and two?")]),
+        models.Evaluation.objects.create(name="sums", status="completed", variants=[{}]),
+        User.objects.create_user("someone"),
+        Group.objects.create(name="Others"),
     ]
     ids = {each._meta.model_name: each.pk for each in made}
     return ids | {"versions": models.SkillVersion.objects.get().pk, "run": sotto.chat().run_id}
 
 
 def page_at(route, subjects):
-    route = route.replace("neighbour/*", "neighbour/next").replace("steps/*", "steps/0")
+    route = (
+        route.replace("try/*", f"try/{subjects['run']}")
+        .replace("neighbour/*", "neighbour/next")
+        .replace("steps/*", "steps/0")
+    )
     return "/" + re.sub(r"(\w*)/\*", lambda at: f"{at[1]}/{subjects.get(at[1], 1)}", route)
 
 
@@ -160,4 +176,4 @@ def test_each_group_opens_only_its_pages(subjects, django_user_model, group):
             if (response.status_code in refusals) == (group in allowed):
                 wrong.append((send.__name__, route, response.status_code))
             assert "script-src 'self'" in response["Content-Security-Policy"]
-    assert wrong == []
+    assert not wrong, str(wrong)

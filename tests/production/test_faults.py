@@ -7,7 +7,6 @@ from concurrent.futures import ThreadPoolExecutor
 
 import httpx2
 import psutil
-import psycopg
 import pytest
 
 from tests.support.client import user
@@ -70,18 +69,13 @@ def test_the_database_stops_and_returns_under_load(cluster, postgres):
     assert traffic.discrepancies(cluster.client) == []
 
 
-def test_a_database_that_turns_read_only_is_an_outage(cluster):
-    def set_read_only(value):
-        with psycopg.connect(cluster.site.variables["DATABASE_URL"], autocommit=True) as database:
-            database.execute(f"ALTER SYSTEM SET default_transaction_read_only = {value}")
-            database.execute("SELECT pg_reload_conf()")
-
+def test_a_database_that_turns_read_only_is_an_outage(cluster, postgres):
     with Traffic([cluster.url]) as traffic:
-        set_read_only("on")
+        postgres.set_read_only(True)
         try:
             refuses_without_a_model_call(cluster, cluster.upstream)
         finally:
-            set_read_only("off")
+            postgres.set_read_only(False)
         traffic.flows()
     assert traffic.discrepancies(cluster.client) == []
 

@@ -45,6 +45,13 @@ class Postgres:
             connection.execute(f"CREATE DATABASE {name}")
         return f"{server}/{name}"
 
+    def set_read_only(self, value):
+        """As a managed server does when its disk is full."""
+        url = f"postgresql://sotto@127.0.0.1:{self.port}/postgres"
+        with psycopg.connect(url, autocommit=True) as connection:
+            connection.execute(f"ALTER SYSTEM SET default_transaction_read_only = {value}")
+            connection.execute("SELECT pg_reload_conf()")
+
     def close(self):
         self.stop()
         shutil.rmtree(self._folder)
