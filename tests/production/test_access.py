@@ -76,7 +76,8 @@ PAGE_ROUTES = {
     **pages("sotto_app/case", AUTHOR | REVIEWER, *STOCK),
     **pages("sotto_app/case", REVIEWER, "from-run/*/"),
     **pages("sotto_app/evaluation", AUTHOR | REVIEWER, *STOCK),
-    **pages("sotto_app/skill", AUTHOR, *STOCK, "try/", "try/*/", "*/try/", "preview/", "deleted/"),
+    **pages("sotto_app/skill", AUTHOR, *STOCK, "try/", "*/try/", "preview/", "deleted/"),
+    **pages("sotto_app/skill", SUPERUSERS, "try/*/"),  # It needs both skills and runs.
     **pages("sotto_app/skill", AUTHOR, "import/", "export/", "*/export/"),
     **pages("sotto_app/skill/versions/*", AUTHOR, "", "restore/", "file/"),
     **pages("sotto_app/run", REVIEWER, "", "export/"),
@@ -132,7 +133,7 @@ def subjects(sotto, upstream):
         models.Skill.objects.get(),
         test_set := models.TestSet.objects.create(name="sums"),
         models.Case.objects.create(test_set=test_set, messages=[user("Two and two?")]),
-        models.Evaluation.objects.create(name="sums", status="completed", variants=[{}]),
+        models.Evaluation.objects.create(name="sums", variants=[{"model": "scripted"}]),
         User.objects.create_user("someone"),
         Group.objects.create(name="Others"),
     ]

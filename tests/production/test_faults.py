@@ -4,6 +4,8 @@ import json
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from io import BytesIO
+from zipfile import ZIP_DEFLATED, ZipFile
 
 import httpx2
 import psutil
@@ -128,6 +130,15 @@ def test_the_disk_fills_and_is_cleared_and_then_sigterm_lets_a_request_finish(si
     assert server.popen.wait(30) == 0
 
 
+def zip_of_zeros(megabytes):
+    with ZipFile(packed := BytesIO(), "w", ZIP_DEFLATED, compresslevel=1) as archive:
+        archive.writestr("large/SKILL.md", "---\nname: large\ndescription: Large.\n---\nHello")
+        with archive.open("large/zeros.txt", "w") as file:
+            for _ in range(megabytes):
+                file.write(bytes(2**20))
+    return packed.getvalue()
+
+
 def test_past_each_limit_comes_a_refusal_under_a_memory_cap(cluster):
     web, client = psutil.Process(cluster.pid), cluster.client
     web.rlimit(psutil.RLIMIT_DATA, (web.memory_info().data + 256 * 2**20, psutil.RLIM_INFINITY))
@@ -148,6 +159,8 @@ def test_past_each_limit_comes_a_refusal_under_a_memory_cap(cluster):
         assert "SOTTO_MAX_JSON_DEPTH" in nested.text
         skill = {"name": "large", "description": "Large.", "body": "a" * 2**21}
         assert "limit" in client.post("/api/skills/", json=skill).text
+        bomb = client.post("/api/skills/import/", files={"file": ("bomb.zip", zip_of_zeros(300))})
+        assert "SOTTO_MAX_IMPORT_BYTES" in bomb.text
         assert client.chat().status == 200
     finally:
         web.rlimit(psutil.RLIMIT_DATA, (psutil.RLIM_INFINITY,) * 2)

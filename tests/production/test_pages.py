@@ -6,6 +6,9 @@ from datetime import timedelta
 import httpx2
 import pytest
 from django.db.models import F
+from drf_spectacular.drainage import GENERATOR_STATS
+from drf_spectacular.generators import SchemaGenerator
+from drf_spectacular.validation import validate_schema
 
 from sotto_app.models import SignInAttempt
 from sotto_app.services import sign_in
@@ -100,3 +103,21 @@ def test_a_chunked_body_within_the_limit_is_read(sotto):
     parts = iter([b'{"name": "tidy", "descri', b'ption": "Tidying up.", "body": "Be neat."}'])
     sotto.post("/api/skills/", content=parts, headers={"Content-Type": "application/json"})
     assert sotto.get("/api/skills/tidy/").json()["body"].strip() == "Be neat."
+
+
+def test_the_openapi_description_is_valid_and_generates_without_warnings():
+    validate_schema(SchemaGenerator().get_schema(public=True))
+    assert not GENERATOR_STATS
+
+
+def test_nul_in_a_url_or_a_form_is_never_a_500(server, sotto, visitor):
+    post_sign_in(browser := visitor())
+    for kind in ("run", "skill", "tool", "apikey", "model", "upstream", "testset", "case"):
+        page = f"/admin/sotto_app/{kind}/"
+        for rest in ("?q=a%00%ED%A0%BD", "?name=%00", "%00/change/"):
+            assert browser.get(page + rest).status_code < 500
+        form = {"csrfmiddlewaretoken": browser.cookies["csrftoken"], "name": "a\0"}
+        assert browser.post(f"{page}add/", data=form).status_code < 500
+    for path in ("skills/%00/", "models/a%00/", "runs/%00/", "runs/?model=%00"):
+        assert sotto.get(f"/api/{path}").status_code < 500
+    assert post_sign_in(visitor(), "a\0").status_code == 200
