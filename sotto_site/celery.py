@@ -18,7 +18,7 @@ class FilesystemTransport(filesystem.Transport):
     """kombu may pick up a file before it is written, and the error would end the consumer."""
 
     class Channel(filesystem.Channel):
-        def _get(self, queue: str) -> Any:
+        def _get(self, queue: str, timeout: float | None = None) -> Any:
             try:
                 return super()._get(queue)
             except ValueError:
