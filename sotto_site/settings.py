@@ -194,6 +194,7 @@ SPECTACULAR_SETTINGS = {
     "TITLE": "Sotto management API",
     "VERSION": "1",
     "COMPONENT_SPLIT_REQUEST": True,
+    "ENUM_NAME_OVERRIDES": {"EffortEnum": "sotto_app.core.thinking.EFFORTS"},
     "SERVE_INCLUDE_SCHEMA": False,
     "SERVE_PERMISSIONS": ["sotto_app.api.authentication.HasKey"],
 }

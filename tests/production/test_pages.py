@@ -1,7 +1,9 @@
 """What guards the admin and /api as a whole."""
 
+import json
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
+from itertools import count, product
 
 import httpx2
 import pytest
@@ -121,3 +123,28 @@ def test_nul_in_a_url_or_a_form_is_never_a_500(server, sotto, visitor):
     for path in ("skills/%00/", "models/a%00/", "runs/%00/", "runs/?model=%00"):
         assert sotto.get(f"/api/{path}").status_code < 500
     assert post_sign_in(visitor(), "a\0").status_code == 200
+
+
+def test_unstorable_text_in_any_field_of_the_api_is_never_a_500(sotto, upstream):
+    run, bad = f"/api/runs/{sotto.chat().run_id}", "a\0\ud83d"
+    sound = {
+        "/api/keys/": {},
+        "/api/upstreams/": {"base_url": upstream.url},
+        "/api/models/": {},
+        "/api/tools/": {"url": upstream.url},
+        "/api/skills/": {"description": "Tidying up.", "body": "Be neat."},
+        "/api/skills/match/": {"text": "Hello"},
+        f"{run}/feedback/": {"score": 3},
+        f"{run}/fork/": {"position": 0},
+    }
+    described, names = sotto.get("/api/schema/?format=json").json(), count()
+    for path, body in sound.items():
+        post = described["paths"][path.replace(run, "/api/runs/{id}")]["post"]
+        kind = post["requestBody"]["content"]["application/json"]["schema"]["$ref"].split("/")[-1]
+        fields = described["components"]["schemas"][kind]["properties"]
+        for field, value in product(fields, (bad, [bad], {bad: bad}, {"title": bad})):
+            named = {"name": f"name-{next(names)}"} if "name" in fields else {}
+            content = json.dumps(named | body | {field: value})
+            sent = sotto.post(path, content=content, headers={"Content-Type": "application/json"})
+            assert sent.status_code < 500, (path, field, value)
+        assert sotto.get(path).status_code < 500
