@@ -64,7 +64,7 @@ def long_run(sotto):
 
 def test_a_link_to_a_step_of_a_long_run_shows_that_step(long_run, server, admin_page):
     admin_page.goto(f"{server}{RUNS}{long_run}/#step-41")
-    expect(admin_page.locator("#step-41").get_by_text("Show more")).to_be_in_viewport()
+    expect(admin_page.locator("#step-41 .review-thought")).to_be_in_viewport()
 
 
 def test_html_scripts_and_images_stay_inert_on_every_page(

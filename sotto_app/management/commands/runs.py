@@ -30,7 +30,10 @@ class Command(BaseCommand):
         for name, field in FilterForm.base_fields.items():
             flag = "--search" if name == "q" else f"--{name.replace('_', '-')}"
             export.add_argument(
-                flag, dest=f"filter_{name}", metavar="X", help=field.help_text or field.label
+                flag,
+                dest=f"filter_{name}",
+                metavar="X",
+                help=str(field.help_text or field.label or ""),
             )
         prune = actions.add_parser("prune", help="delete old runs, or those of one end user")
         which = prune.add_mutually_exclusive_group()

@@ -8,7 +8,7 @@ import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from uuid import UUID
 
 from django.db import connection
@@ -96,7 +96,7 @@ def _joined(texts: Iterable[str]) -> str:
     return words.encode()[:MOST_BYTES].decode(errors="ignore")
 
 
-def _as_stored(run_id: UUID) -> object:
+def _as_stored(run_id: UUID) -> Any:
     return Run._meta.pk.get_db_prep_value(run_id, connection)
 
 

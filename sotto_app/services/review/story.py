@@ -102,7 +102,8 @@ class Gist:
 
 
 def scenes_of(steps: Sequence[Step], branch_name: str = "Branch") -> list[Scene]:
-    scenes, calls = [], {}
+    scenes: list[Scene] = []
+    calls: dict[str, Scene] = {}
     branched = any(step.branch for step in steps)
     for position, step in enumerate(steps):
         scene = Scene(position, step, f"{branch_name} {step.branch + 1}" if branched else "")

@@ -13,7 +13,7 @@ from sotto_app.models import Run, RunSkill, Tally
 BUCKET_RATIO = 1.1
 
 
-@dataclass(slots=True)
+@dataclass
 class Sums:
     runs: int = 0
     failures: int = 0
@@ -68,8 +68,8 @@ def add(run_ids: Collection[UUID]) -> None:
             sums[key].add(old)
     Tally.objects.bulk_create(
         [
-            Tally(None, *key, new.runs, new.failures, new.tokens, new.cost, dict(new.durations))
-            for key, new in sums.items()
+            Tally(span=span, start=start, subject=subject, name=name, **vars(new))
+            for (span, start, subject, name), new in sums.items()
         ],
         update_conflicts=True,
         unique_fields=["span", "start", "subject", "name"],

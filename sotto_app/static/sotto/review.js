@@ -10,6 +10,7 @@ linkedStep?.querySelector("details")?.setAttribute("open", "");
 
 const folding = new ResizeObserver((entries) => {
   const long = entries.filter(({ contentRect }) => contentRect.height > FOLD_PIXELS);
+  if (!entries.some(({ contentRect }) => contentRect.height)) return; // The theme hides the page at first.
   long.forEach(({ target }) => folding.unobserve(target));
   requestAnimationFrame(() => {
     long.forEach(({ target }) => fold(target));
