@@ -48,7 +48,7 @@ class Retries:
         return self._cool_until.get((target.upstream, target.model), 0) > monotonic()
 
     def _cool_down(self, failure: Failure) -> None:
-        seconds = min(_retry_after(failure.problem) or COOL_DOWN_SECONDS, LONGEST_COOL_DOWN_SECONDS)
+        seconds = min(retry_after(failure.problem) or COOL_DOWN_SECONDS, LONGEST_COOL_DOWN_SECONDS)
         self._cool_until[failure.target.upstream, failure.target.model] = monotonic() + seconds
 
 
@@ -57,22 +57,27 @@ def _is_targets_fault(problem: Problem) -> bool:
     return problem.status >= 500 or problem.status in (402, 403, 404, 408, 409, 429)
 
 
+def may_pass(problem: Problem) -> bool:
+    """Whether the same call to the same target may work later, with no one's help."""
+    needs_help = problem.code in ("upstream_key_refused", "upstream_unusable", "insufficient_quota")
+    return (problem.status >= 500 or problem.status in (408, 409, 429)) and not needs_help
+
+
 def _wait(target: Target, failures: Sequence[Failure], retries: int) -> float:
     """Seconds until this target may be tried again; infinite if it may not."""
     problems = [failure.problem for failure in failures if failure.target is target]
     last = problems[-1]
-    passing = last.status >= 500 or last.status in (408, 409, 429)
-    hopeless = last.code in ("upstream_key_refused", "upstream_timeout", "insufficient_quota")
-    if len(problems) > retries or hopeless or not passing:
+    if len(problems) > retries or last.code == "upstream_timeout" or not may_pass(last):
         return float("inf")
     backoff = min(FIRST_WAIT_SECONDS * 2 ** (len(problems) - 1), LONGEST_WAIT_SECONDS / 2)
-    return max(_retry_after(last), backoff / 2) + random.uniform(0, backoff / 2)
+    return max(retry_after(last), backoff / 2) + random.uniform(0, backoff / 2)
 
 
-def _retry_after(problem: Problem) -> float:
+def retry_after(problem: Problem) -> float:
+    """In seconds, and 0 where the upstream named no time."""
     text = problem.retry_after or "0"
     if text.replace(".", "", 1).isdigit():
         return float(text)
-    with suppress(ValueError):
+    with suppress(ValueError, OverflowError):
         return max(0, parsedate_to_datetime(text).timestamp() - time())
     return 0

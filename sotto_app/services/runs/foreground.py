@@ -25,6 +25,7 @@ logger = logging.getLogger(__name__)
 # A whole reply that is done by then is stored in one commit. A stream's client learns the run's
 # id with the first chunk, so a stream is stored from its start.
 ANNOUNCE_SECONDS = 0.25
+UNEXPECTED = Problem("Sotto failed while running this request. Its log has the cause.", 500)
 
 open_runs: dict[UUID, Journal] = {}
 
@@ -90,7 +91,7 @@ def failed_outcome(run: PlannedRun, steps: list[Step], error: Exception) -> Outc
         problem = error.problem
     else:
         logger.error("A run failed unexpectedly", exc_info=error, extra={"run_id": str(run.id)})
-        problem = Problem("Sotto failed while running this request. Its log has the cause.", 500)
+        problem = UNEXPECTED
     steps.append(failure(problem))
     return failed(steps, problem)
 

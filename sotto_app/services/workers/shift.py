@@ -9,28 +9,30 @@ from typing import TypeVar
 from uuid import UUID
 
 from sotto_app.core.equipment import ToolResult
-from sotto_app.core.errors import Problem, RequestError, SottoError
+from sotto_app.core.errors import RequestError, SottoError
+from sotto_app.core.outcome import Outcome
 from sotto_app.core.plan import Target
 from sotto_app.core.steps import Step, notice
 from sotto_app.core.turns import Call
 from sotto_app.models import Run
-from sotto_app.runtime.loop import Failure, Loop
+from sotto_app.runtime.loop import Failure, Loop, Shell
 from sotto_app.services import database
 from sotto_app.services.database import DatabaseDown
 from sotto_app.services.runs import leases
-from sotto_app.services.runs.foreground import failed_outcome, outcome_of
+from sotto_app.services.runs.foreground import UNEXPECTED, failed_outcome, outcome_of
 from sotto_app.services.runs.journal import Journal
+from sotto_app.services.runs.planned import PlannedRun
 from sotto_app.services.runs.plans import load_run, steps_of
 from sotto_app.services.runs.shell import ServerShell
 from sotto_app.services.runs.writer import LeaseLost
+from sotto_app.services.workers.outages import next_wait
 
 logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-OUTAGE_WAIT_SECONDS = 0.5
+DATABASE_WAIT_SECONDS = 0.5
 RESUMED = "The run's worker stopped answering, so it goes on from its last stored step."
-UNEXPECTED = Problem("Sotto failed while running this request. Its log has the cause.", 500)
 
 
 class Shift:
@@ -79,15 +81,24 @@ class Shift:
         if row.crashes:
             steps.append(notice("resumed", RESUMED))
         try:
-            events = Loop(row.id.hex, run.plan, steps, self._shell).events()
             try:
-                outcome = await journal.while_held(outcome_of, events)
+                outcome = await journal.while_held(_past_outages, run, steps, self._shell)
             except RequestError as refusal:  # Its key's budget is spent.
                 outcome = failed_outcome(run, steps, refusal)
             await _patiently(partial(journal.write, steps, outcome.status, outcome))
         finally:
             if self._journals.get(row.id) is journal:
                 del self._journals[row.id]
+
+
+async def _past_outages(run: PlannedRun, steps: list[Step], shell: Shell) -> Outcome:
+    while True:
+        outcome = await outcome_of(Loop(run.id.hex, run.plan, steps, shell).events())
+        if not (outcome.problem and (wait := next_wait(steps))):
+            return outcome
+        steps.append(wait)
+        await shell.save(steps)
+        await asyncio.sleep(wait.data["seconds"])
 
 
 class _WorkerShell(ServerShell):
@@ -119,4 +130,4 @@ async def _patiently(attempt: Callable[[], Awaitable[T]]) -> T:
         try:
             return await attempt()
         except DatabaseDown:
-            await asyncio.sleep(OUTAGE_WAIT_SECONDS)
+            await asyncio.sleep(DATABASE_WAIT_SECONDS)
