@@ -14,7 +14,6 @@ from sotto_app.services.runs import leases, store
 from sotto_app.services.runs.journal import Journal
 from sotto_app.services.runs.plans import load_run
 from sotto_app.services.runs.writer import LeaseLost
-from sotto_app.services.workers.runner import SUSPECT_CRASHES
 from tests.support.environment import eventually
 from tests.support.runs import queue, reaches, steps
 from tests.support.tools import add_tool, error_in, results
@@ -100,7 +99,14 @@ def test_a_run_that_keeps_killing_its_workers_is_ended(sotto):
     assert "died 10 times" in reaches(run_id, "failed").error
 
 
-def test_suspects_run_one_at_a_time_until_they_get_somewhere(
+@pytest.mark.parametrize(("crashes", "held", "taken"), [(3, 0, 6), (6, 0, 4), (6, 3, 1), (9, 1, 0)])
+def test_a_worker_takes_fewer_suspects_the_more_crashes_they_were_in(sotto, crashes, held, taken):
+    run_ids = [queue(sotto) for _ in range(6)]
+    Run.objects.update(crashes=crashes)
+    assert leases.next_queued(20, held) == run_ids[:taken]
+
+
+def test_the_last_suspects_run_one_at_a_time_until_they_get_somewhere(
     sotto, upstream, tool, hold, new_worker
 ):
     add_tool(sotto, tool)
@@ -109,7 +115,7 @@ def test_suspects_run_one_at_a_time_until_they_get_somewhere(
         Say(tool_calls=[call("look")], hold=hold) if "tools" in body else Say("Done.")
     )
     first, second = queue(sotto, server_tools=["look"]), queue(sotto)
-    Run.objects.update(crashes=SUSPECT_CRASHES)
+    Run.objects.update(crashes=leases.ALONE_CRASHES)
     new_worker()
     eventually(lambda: upstream.open)
     reaches(queue(sotto), "completed")

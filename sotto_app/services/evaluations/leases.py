@@ -1,20 +1,14 @@
 """Who works on an evaluation. As with a run, one holder has a lease and its writes check that."""
 
-from datetime import datetime, timedelta
-
-from django.conf import settings
 from django.db import transaction
 from django.db.models import Exists, F, OuterRef, Q, QuerySet
 from django.utils import timezone
 
 from sotto_app.models import Evaluation, Run, Trial
 from sotto_app.services.runs import background
+from sotto_app.services.runs.store import lease_expiry
 
 Status = Evaluation.Status
-
-
-def expiry() -> datetime:
-    return timezone.now() + timedelta(seconds=settings.SOTTO_LEASE_SECONDS)
 
 
 def _unheld() -> QuerySet[Evaluation]:
@@ -30,7 +24,7 @@ def _held(evaluation: Evaluation) -> QuerySet[Evaluation]:
 @transaction.atomic
 def claim(evaluation_id: int) -> tuple[Evaluation, list[Trial]] | None:
     """The evaluation and its pending trials, unless it has ended or someone else holds it."""
-    lease = {"lease_epoch": F("lease_epoch") + 1, "lease_expires_at": expiry()}
+    lease = {"lease_epoch": F("lease_epoch") + 1, "lease_expires_at": lease_expiry()}
     if not _unheld().filter(pk=evaluation_id).update(status=Status.RUNNING, **lease):
         return None
     evaluation = Evaluation.objects.get(pk=evaluation_id)
@@ -39,7 +33,7 @@ def claim(evaluation_id: int) -> tuple[Evaluation, list[Trial]] | None:
 
 def renew(evaluation: Evaluation) -> bool:
     """False once it has been cancelled, deleted or taken over."""
-    return bool(_held(evaluation).update(lease_expires_at=expiry()))
+    return bool(_held(evaluation).update(lease_expires_at=lease_expiry()))
 
 
 @transaction.atomic

@@ -10,10 +10,10 @@ from sotto_app.core.errors import RequestError
 from sotto_app.core.messages import Json
 from sotto_app.models import Case, Evaluation, TestSet, Trial
 from sotto_app.models.fields import storable
-from sotto_app.services.evaluations import leases
 from sotto_app.services.evaluations.checks import check_expected
 from sotto_app.services.evaluations.trials import plan_trial
 from sotto_app.services.evaluations.variants import Variant
+from sotto_app.services.runs.store import lease_expiry
 from sotto_app.services.tools.policy import listens_on_loopback
 
 MOST_VARIANTS = 24
@@ -48,7 +48,7 @@ def start(design: Design, reserved: bool = False) -> Evaluation:
     variants = async_to_sync(_pinned)(evaluation, design)
     evaluation.variants = [asdict(variant) for variant in variants]
     with transaction.atomic():
-        evaluation.lease_expires_at = leases.expiry() if reserved else None
+        evaluation.lease_expires_at = lease_expiry() if reserved else None
         evaluation.save()
         trials = [
             Trial(evaluation=evaluation, case=case, variant=variant)

@@ -4,10 +4,7 @@ A worker does this whenever a batch has gathered. A page that reads either does 
 itself, so it shows a run that ended a moment ago.
 """
 
-import asyncio
-import logging
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from functools import partial
 from time import monotonic
 from uuid import UUID
 
@@ -16,9 +13,8 @@ from django.db.models import Exists, OuterRef, QuerySet
 
 from sotto_app.models import Revision, Run, UnindexedRun
 from sotto_app.services import database
+from sotto_app.services.duties import Duty
 from sotto_app.services.review import search, tallies
-
-logger = logging.getLogger(__name__)
 
 BATCH = 200  # Traces wait for SQLite's one write lock while a batch is written.
 # A web process has requests to serve, so it steps in only when no worker is keeping up.
@@ -40,26 +36,14 @@ def is_behind(runs: int = BATCH) -> bool:
     return bool(_waiting()[runs - 1 : runs])
 
 
-@asynccontextmanager
-async def keeping_up(backlog: int = BATCH) -> AsyncIterator[None]:
-    """Meanwhile, catch up whenever this many runs wait."""
-    task = asyncio.create_task(_keep_up(backlog))
-    try:
-        yield
-    finally:
-        task.cancel()
+def keeping_up(backlog: int = BATCH) -> Duty:
+    """Catch up whenever this many runs wait."""
 
+    def keep_up() -> None:
+        if is_behind(backlog):
+            catch_up(PAUSE_SECONDS)
 
-async def _keep_up(backlog: int) -> None:
-    while True:
-        await asyncio.sleep(PAUSE_SECONDS)
-        try:
-            if await database.in_thread(is_behind, backlog):
-                await database.in_thread(catch_up, PAUSE_SECONDS)
-        except database.DatabaseDown:
-            continue
-        except Exception:
-            logger.exception("Runs could not be indexed")
+    return Duty("Indexing runs", partial(database.in_thread, keep_up), PAUSE_SECONDS)
 
 
 def _waiting() -> "QuerySet[UnindexedRun, UUID]":

@@ -1,9 +1,6 @@
-"""The task, in each web process and worker, that renews its leases and sweeps up after others."""
+"""The duty, in each web process and worker, to renew its leases and sweep up after others."""
 
-import asyncio
-import logging
-from collections.abc import AsyncIterator, Mapping
-from contextlib import asynccontextmanager
+from collections.abc import Mapping
 from time import monotonic
 from uuid import UUID
 
@@ -12,10 +9,9 @@ from django.conf import settings
 from sotto_app.services import database
 from sotto_app.services.cache import Cached
 from sotto_app.services.database import DatabaseDown
+from sotto_app.services.duties import Duty
 from sotto_app.services.runs import leases
 from sotto_app.services.runs.journal import Journal
-
-logger = logging.getLogger(__name__)
 
 TICK_SECONDS = 0.2
 SWEEP_SECONDS = 2
@@ -25,14 +21,9 @@ CANCELLATIONS = "cancellations"
 _last_cancellation = Cached(object, CANCELLATIONS)
 
 
-@asynccontextmanager
-async def keeping(journals: Mapping[UUID, Journal]) -> AsyncIterator[None]:
+def keeping(journals: Mapping[UUID, Journal]) -> Duty:
     """Keep the leases of whichever runs are in `journals`, and tell each one that loses its own."""
-    task = asyncio.create_task(_Keeper(journals).run())
-    try:
-        yield
-    finally:
-        task.cancel()
+    return Duty("Keeping leases", _Keeper(journals).keep, TICK_SECONDS)
 
 
 class _Keeper:
@@ -42,17 +33,14 @@ class _Keeper:
         self._renewed_at = self._swept_at = monotonic()
         self._outage_at = float("-inf")
 
-    async def run(self) -> None:
-        while True:
-            await asyncio.sleep(min(TICK_SECONDS, settings.SOTTO_LEASE_SECONDS / 6))
-            try:
-                await self._renew()
-                await self._sweep()
-            except DatabaseDown:
-                await asyncio.sleep(min(1, settings.SOTTO_LEASE_SECONDS / 6))
-                self._outage_at = monotonic()
-            except Exception:
-                logger.exception("Leases could not be kept")
+    async def keep(self) -> None:
+        if monotonic() - self._outage_at < min(1, settings.SOTTO_LEASE_SECONDS / 6):
+            return
+        try:
+            await self._renew()
+            await self._sweep()
+        except DatabaseDown:
+            self._outage_at = monotonic()
 
     async def _renew(self) -> None:
         if not self._journals:

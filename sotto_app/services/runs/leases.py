@@ -2,10 +2,8 @@
 run's epoch, so that nothing an earlier owner writes is accepted."""
 
 from collections.abc import Collection, Iterable, Sequence
-from datetime import datetime, timedelta
 from uuid import UUID
 
-from django.conf import settings
 from django.db import transaction
 from django.db.models import F, Max
 from django.utils import timezone
@@ -17,9 +15,13 @@ from sotto_app.services import metrics, webhooks
 from sotto_app.services.runs import plans, replays, textless
 from sotto_app.services.runs.bulk import insert
 from sotto_app.services.runs.queue import wake_worker
-from sotto_app.services.runs.store import step_row
+from sotto_app.services.runs.store import lease_expiry, step_row
 
 MOST_CRASHES = 10  # in a row, with no model call or tool result between them
+# One of the runs that were in a crash may have caused it. So from this many on, a worker takes
+# ever fewer such runs at a time, until the guilty one is alone and is ended without the others.
+SUSPECT_CRASHES = 3
+ALONE_CRASHES = 7
 BATCH = 500
 
 PROCESS_DIED = Problem(
@@ -34,8 +36,17 @@ KEEPS_CRASHING = Problem(
 )
 
 
-def _expiry() -> datetime:
-    return timezone.now() + timedelta(seconds=settings.SOTTO_LEASE_SECONDS)
+def next_queued(most: int, suspects: int) -> list[UUID]:
+    """The oldest runs that a worker may take, which holds this many suspects already."""
+    queued = Run.objects.filter(status=Run.Status.QUEUED).order_by("id")
+    wanted = list(queued.filter(crashes__lt=SUSPECT_CRASHES).values_list("id", flat=True)[:most])
+    suspected = queued.filter(crashes__gte=SUSPECT_CRASHES).order_by("crashes", "id")
+    candidates = suspected.values_list("id", "crashes")[: most - len(wanted)]
+    return wanted + [
+        id
+        for held, (id, crashes) in enumerate(candidates, suspects)
+        if held < 4 ** max(0, ALONE_CRASHES - crashes)
+    ]
 
 
 @transaction.atomic
@@ -44,7 +55,7 @@ def claim(run_ids: Collection[UUID]) -> list[Run]:
     free = Run.objects.filter(id__in=run_ids, status=Run.Status.QUEUED)
     won = list(free.select_for_update(skip_locked=True).values_list("id", flat=True))
     free.filter(id__in=won).update(
-        status=Run.Status.RUNNING, lease_epoch=F("lease_epoch") + 1, lease_expires_at=_expiry()
+        status=Run.Status.RUNNING, lease_epoch=F("lease_epoch") + 1, lease_expires_at=lease_expiry()
     )
     return list(Run.objects.filter(id__in=won).order_by("id"))
 
@@ -62,7 +73,7 @@ def renew(epochs: dict[UUID, int]) -> set[UUID]:
             unlocked = list(
                 running.select_for_update(skip_locked=True).values_list("id", flat=True)
             )
-            Run.objects.filter(id__in=unlocked).update(lease_expires_at=_expiry())
+            Run.objects.filter(id__in=unlocked).update(lease_expires_at=lease_expiry())
     return lost
 
 

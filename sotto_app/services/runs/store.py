@@ -57,6 +57,10 @@ class Change:
         return self.background or any(tool.needs_approval for tool in self.run.plan.server_tools)
 
 
+def lease_expiry() -> datetime:
+    return timezone.now() + timedelta(seconds=settings.SOTTO_LEASE_SECONDS)
+
+
 def advances(steps: Sequence[Step]) -> bool:
     """Whether a run has got anywhere with these steps."""
     return any(step.type in ("model_call", "tool_result") for step in steps)
@@ -193,7 +197,7 @@ def _state(change: Change, now: datetime) -> Json:
         "lease_expires_at": None,
     }
     if change.status == Run.Status.RUNNING:
-        state["lease_expires_at"] = now + timedelta(seconds=settings.SOTTO_LEASE_SECONDS)
+        state["lease_expires_at"] = lease_expiry()
     if change.background and advances(change.steps[change.saved :]):
         state["crashes"] = 0
     if change.ends_run:

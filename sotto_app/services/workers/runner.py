@@ -1,8 +1,6 @@
 """A worker's event loop, on which all its runs wait side by side."""
 
 import asyncio
-import logging
-from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import cache
 from importlib import import_module
@@ -13,6 +11,7 @@ from django.conf import settings
 from sotto_app.models import Run
 from sotto_app.services import database, upstreams, webhooks
 from sotto_app.services.database import DatabaseDown
+from sotto_app.services.duties import Duty
 from sotto_app.services.evaluations.pickup import Pickup
 from sotto_app.services.review import indexing
 from sotto_app.services.runs import leases
@@ -21,15 +20,10 @@ from sotto_app.services.runs.keeper import keeping
 from sotto_app.services.workers import health
 from sotto_app.services.workers.shift import Shift
 
-logger = logging.getLogger(__name__)
-
 POLL_SECONDS = 1.0
 GRACE_SECONDS = 8  # Docker kills a container 10 seconds after it asks it to stop.
 CLAIM_AT_ONCE = 20  # Few enough that other workers get their share of a burst.
 WEBHOOKS_AT_ONCE = 100
-# One of the runs that were in a crash may have caused it. After this many a worker takes only one
-# such run at a time, so that the guilty one is ended without the others.
-SUSPECT_CRASHES = 3
 
 
 class Runner:
@@ -40,65 +34,55 @@ class Runner:
         self._journals: dict[UUID, Journal] = {}
         self._deliveries: set[asyncio.Task[None]] = set()
         self._evaluations = Pickup()
-        self._wake, self._stopping = asyncio.Event(), asyncio.Event()
+        self._taking = Duty("Taking runs", self._take_runs, poll_seconds)
+        self._stopping = asyncio.Event()
         self._loop: asyncio.AbstractEventLoop | None = None
 
     def wake(self) -> None:
         """From any thread: a message says that a run is queued."""
-        if self._loop:
-            self._loop.call_soon_threadsafe(self._wake.set)
+        if loop := self._loop:
+            loop.call_soon_threadsafe(self._taking.hurry)
 
     def stop(self) -> None:
         """On the runner's own loop."""
         self._stopping.set()
-        self._wake.set()
 
     async def serve(self) -> None:
         """Work until `stop`, and then hand every run back."""
         self._loop = asyncio.get_running_loop()
-        async with keeping(self._journals), indexing.keeping_up():
-            await asyncio.gather(
-                self._repeat(self._take_runs, self._poll_seconds, self._wake),
-                self._repeat(self._send_webhooks, self._poll_seconds / 2, self._stopping),
-                self._repeat(self._evaluations.take_due, self._poll_seconds, self._stopping),
-                self._repeat(self._beat, health.beat_seconds(), self._stopping),
-            )
+        async with (
+            keeping(self._journals),
+            Duty("The heartbeat", self._beat, health.beat_seconds()),
+        ):
+            async with (
+                indexing.keeping_up(),
+                Duty("Sending webhooks", self._send_webhooks, self._poll_seconds / 2),
+                Duty("Taking evaluations", self._evaluations.take_due, self._poll_seconds),
+                self._taking,
+            ):
+                await self._stopping.wait()
             await asyncio.gather(self._hand_back(), self._evaluations.hand_back())
         self._loop = None
         with suppress(DatabaseDown):
             await database.in_thread(health.leave, self._name)
         await upstreams.close()
 
-    async def _repeat(
-        self, duty: Callable[[], Awaitable[None]], seconds: float, sooner: asyncio.Event
-    ) -> None:
-        while not self._stopping.is_set():
-            try:
-                await duty()
-            except DatabaseDown:
-                pass
-            except Exception:
-                logger.exception("A worker's duty failed, and will be tried again")
-            with suppress(TimeoutError):
-                await asyncio.wait_for(sooner.wait(), seconds)
-
     async def _take_runs(self) -> None:
         """The oldest first, whichever run a message named, so one whose message was lost is too."""
-        self._wake.clear()
         room = min(CLAIM_AT_ONCE, settings.SOTTO_WORKER_RUNS - len(self._shifts))
         if room <= 0:
             return
-        has_suspect = any(shift.crashes >= SUSPECT_CRASHES for shift in self._shifts)
-        rows = await database.in_thread(_claim, room, has_suspect)
+        suspects = sum(shift.crashes >= leases.SUSPECT_CRASHES for shift in self._shifts)
+        rows = await database.in_thread(_claim, room, suspects)
         for row in rows:
             self._begin(row)
         if len(rows) == room:
-            self._wake.set()
+            self._taking.hurry()
 
     def _begin(self, row: Run) -> None:
         def ended(task: object) -> None:
             if len(self._shifts) >= settings.SOTTO_WORKER_RUNS:
-                self._wake.set()
+                self._taking.hurry()
             self._shifts.remove(shift)
 
         self._shifts.add(shift := Shift(row, self._journals))
@@ -123,12 +107,8 @@ class Runner:
             await asyncio.gather(*late, return_exceptions=True)
 
 
-def _claim(most: int, has_suspect: bool) -> list[Run]:
-    queued = Run.objects.filter(status=Run.Status.QUEUED).order_by("id")
-    wanted = list(queued.filter(crashes__lt=SUSPECT_CRASHES).values_list("id", flat=True)[:most])
-    if not has_suspect and len(wanted) < most:
-        wanted += queued.filter(crashes__gte=SUSPECT_CRASHES).values_list("id", flat=True)[:1]
-    if not wanted:
+def _claim(most: int, suspects: int) -> list[Run]:
+    if not (wanted := leases.next_queued(most, suspects)):
         return []
     import_module("sotto_app.runtime.upstream")  # It takes a second, so before a lease is held.
     return leases.claim(wanted)

@@ -7,7 +7,6 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from time import monotonic
 
 import sotto_site
 from sotto_app.services import shutdown
@@ -15,7 +14,7 @@ from sotto_app.services import shutdown
 logger = logging.getLogger(__name__)
 
 STOP_SECONDS = 15
-LONGEST_PAUSE = 30
+RESTART_SECONDS = 1
 
 
 @contextmanager
@@ -31,16 +30,13 @@ def supervised_worker() -> Iterator[None]:
 
 
 def _supervise(stopping: threading.Event) -> None:
-    pause = 1
     while not stopping.is_set():
-        began, worker = monotonic(), _start()
+        worker = _start()
         while worker.poll() is None and not stopping.wait(0.2):
             pass
         _stop(worker)
-        pause = 1 if monotonic() - began > LONGEST_PAUSE else pause
-        if not stopping.wait(pause):
+        if not stopping.wait(RESTART_SECONDS):
             logger.warning("The worker ended with code %s, and is restarted.", worker.returncode)
-        pause = min(pause * 2, LONGEST_PAUSE)
 
 
 def _start() -> "subprocess.Popen[bytes]":
