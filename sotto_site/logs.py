@@ -48,7 +48,7 @@ class Formatter(logging.Formatter):
 
 
 def _frames(error: BaseException | None) -> Iterator[str]:
-    seen = set()
+    seen: set[int] = set()
     while error and id(error) not in seen:
         yield f"{'Caused by ' if seen else ''}{type(error).__module__}.{type(error).__name__}\n"
         yield from traceback.format_tb(error.__traceback__)

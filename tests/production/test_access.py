@@ -65,6 +65,7 @@ PAGE_ROUTES = {
     **pages("auth/user", SUPERUSERS, *STOCK, "*/password/"),
     **pages("auth/group", SUPERUSERS, *STOCK),
     **pages("sotto_app/apikey", OPERATOR, *STOCK, "*/revoke/"),
+    **pages("sotto_app/apikey", SUPERUSERS, "*/delete/"),  # Keys are revoked instead.
     **pages("sotto_app/model", OPERATOR, *STOCK, "*/check/", "*/fit/"),
     **pages("sotto_app/upstream", OPERATOR, *STOCK),
     **pages("sotto_app/tool", OPERATOR, *STOCK, "*/try/"),
@@ -156,8 +157,8 @@ def test_no_page_opens_for_a_visitor_a_key_or_a_user_who_is_not_staff(
     member = django_user_model.objects.create_user("member", is_superuser=True)
     (signed_in := Browser()).force_login(member)
     with_key = Browser(headers={"Authorization": f"Bearer {sotto.key}"})
-    for route in PAGE_ROUTES.keys() - {"admin/logout/"}:
-        for browser in (Browser(), with_key, signed_in):
+    for browser in (Browser(), with_key, signed_in):
+        for route in PAGE_ROUTES.keys() - {"admin/logout/"}:
             for send in (browser.get, browser.post):
                 assert send(page_at(route, subjects))["Location"].startswith("/admin/login/")
 

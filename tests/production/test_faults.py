@@ -160,7 +160,7 @@ def test_past_each_limit_comes_a_refusal_under_a_memory_cap(cluster):
         skill = {"name": "large", "description": "Large.", "body": "a" * 2**21}
         assert "limit" in client.post("/api/skills/", json=skill).text
         bomb = client.post("/api/skills/import/", files={"file": ("bomb.zip", zip_of_zeros(300))})
-        assert "SOTTO_MAX_IMPORT_BYTES" in bomb.text
+        assert "over the limit of 100 MB" in bomb.text
         assert client.chat().status == 200
     finally:
         web.rlimit(psutil.RLIMIT_DATA, (psutil.RLIM_INFINITY,) * 2)
