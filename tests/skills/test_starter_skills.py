@@ -4,14 +4,15 @@ import pytest
 
 from sotto_app.core.tokens import estimate_tokens
 from sotto_app.skills.bundle import read_path
-from sotto_app.skills.matching.library import match_skills
+from sotto_app.skills.matching import Matcher
 from sotto_app.skills.rules import check_skill
 
 STARTERS = read_path(Path(__file__).parents[2] / "skills_seed")
+MATCHER = Matcher(STARTERS.skills)
 
 
 def fired(text):
-    return [skill.name for skill in match_skills(STARTERS.skills, text)]
+    return [match.skill.name for match in MATCHER.rank(text) if match.fired]
 
 
 def test_starter_skills_keep_every_rule_and_stay_short():
@@ -29,6 +30,7 @@ def test_starter_skills_keep_every_rule_and_stay_short():
         ("Please review my code:\n\ndef add(a, b):\n    return a - b", "code-review"),
         ("Could you review my pull request?", "code-review"),
         ("Debug this stack trace for me", "debugging"),
+        ("My app crashes on startup", "debugging"),
         ("Speed up this SQL query", "sql-queries"),
         ("We need a postmortem for the outage", "incident-postmortem"),
         ("List the action items from this meeting", "meeting-notes"),
@@ -41,7 +43,10 @@ def test_a_starter_skill_fires_by_words_alone(text, name):
 
 @pytest.mark.parametrize(
     "text",
-    ["Hello", "What is the capital of France?", "Write a poem about rain", "Write a film review"],
+    [
+        *("Hello", "What is the capital of France?", "Write a poem about rain"),
+        *("Write a film review", "Please answer in JSON", "Reply with one word", "Book a meeting"),
+    ],
 )
 def test_no_starter_skill_fires_for_an_unrelated_request(text):
     assert fired(text) == []

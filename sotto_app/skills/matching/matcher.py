@@ -104,7 +104,7 @@ class Matcher:
             for skill in self.always_on
             if id(skill) not in listed and (allowed is None or skill.name in allowed)
         ]
-        matches.sort(key=lambda match: not match.fired)
+        matches.sort(key=lambda match: -match.score)
         return [m for at, m in enumerate(matches) if at < limit or m.skill.name in include]
 
     def contenders(self, text: str, allowed: Allowed = None) -> tuple[Match, ...]:
@@ -145,7 +145,7 @@ class Matcher:
             for position, found in sorted(evidence.items())
         ]
         judged.sort(key=lambda pair: (-pair[0].score, pair[0].skill.name))
-        return sorted(_contested(judged), key=lambda match: not match.fired)
+        return sorted(_contested(judged), key=lambda match: -match.score)
 
     def _match(self, position: int, found: Evidence, hits: list[str], worded: str) -> Match:
         skill, profile = self.skills[position], self._profiles[position]

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from sotto_app.skills.matching.vectors import Floats
 
 FIRES_AT = 0.5
+JUST_SHORT = 0.49
 
 _SMALL_CATALOGUE = 8
 _LARGE_CATALOGUE = 80
@@ -145,13 +146,16 @@ class Scorer:
         # Word statistics say little about a handful of skills, so there two words are enough.
         if not self.meaning and rivals <= _SMALL_CATALOGUE and _are_enough(shared, profile):
             score = max(score, FIRES_AT + score / 10)
+        close = signals.meaning >= _CLOSE_IN_MEANING
+        # However rare among the skills, one word such as "answer" or "number" proves nothing.
+        if len(shared) == 1 and EVERYDAY.issuperset(shared) and not close:
+            score = min(score, JUST_SHORT)
         counter = ""
         if profile.counter_examples:
             likeness = None
             if self.meaning and vector is not None:
                 likeness = partial(self.meaning.likeness, vector)
             counter = _counter_example(profile, set(written), likeness)
-        close = signals.meaning >= _CLOSE_IN_MEANING
         return Evidence(score, tuple(shared.values()), close, counter)
 
 

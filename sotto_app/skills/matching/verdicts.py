@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 
-from sotto_app.skills.matching.scoring import FIRES_AT, Evidence
+from sotto_app.skills.matching.scoring import FIRES_AT, JUST_SHORT, Evidence
 from sotto_app.skills.skill import Skill
 
 _LISTED = 6
@@ -33,6 +33,11 @@ class Match:
     score: float  # from 0 to 1
     verdict: Verdict
     reason: str
+
+    def __post_init__(self) -> None:
+        """A rule can overrule the score, which then moves to the verdict's side of the line."""
+        score = max(self.score, FIRES_AT) if self.fired else min(self.score, JUST_SHORT)
+        object.__setattr__(self, "score", score)
 
     @property
     def fired(self) -> bool:
@@ -68,7 +73,7 @@ def too_weak(evidence: Evidence) -> str:
         return "The request has too little in common with this skill's description and examples."
     return (
         f"The request {_in_common(evidence)}, but that is too weak a match: "
-        f"it scores {evidence.score:.2f} and needs {FIRES_AT:.2f}."
+        f"it scores {min(evidence.score, JUST_SHORT):.2f} and needs {FIRES_AT:.2f}."
     )
 
 

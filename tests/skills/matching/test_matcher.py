@@ -56,6 +56,19 @@ def test_two_distinctive_words_fire_in_a_small_catalogue(skills, size):
     assert fired(Matcher(skills[:size]), text) == ["code-review"]
 
 
+@pytest.mark.parametrize("text", ["What is the answer?", "first question", "Return the number 5"])
+def test_one_everyday_word_fires_nothing_even_for_a_lone_skill(text):
+    shipping = Skill("shipping", "Answer questions about parcels and tracking numbers.", "")
+    assert fired(Matcher([shipping]), text) == []
+
+
+def test_scores_fall_down_the_list_and_agree_with_what_fires(build, skills):
+    skills[0].by_name_only = skills[2].always_on = True
+    ranked = build(skills).rank(f"{REVIEW} for bugs and security flaws, with helm")
+    assert [match.score for match in ranked] == sorted((m.score for m in ranked), reverse=True)
+    assert [m.skill.name for m in ranked if m.score >= 0.5] == ["deploy", "cooking"]
+
+
 def test_a_request_with_two_parts_fires_a_skill_for_each(skills):
     text = "Review this pull request for security bugs, then add Postgres indexes"
     assert fired(Matcher(skills), text) == ["code-review", "sql-tuning"]
