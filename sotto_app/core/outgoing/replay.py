@@ -116,7 +116,7 @@ def _sound(call: Json) -> Json:
     if function is None:
         return call
     arguments = function.get("arguments") or "{}"
-    if parse_json(arguments) is None:
+    if not isinstance(parse_json(arguments), dict):
         arguments = json.dumps({"invalid_json": arguments})
     function = {"name": function.get("name"), "arguments": arguments}
     return {"id": call.get("id"), "type": "function", "function": function}

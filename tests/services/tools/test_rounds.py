@@ -91,9 +91,10 @@ def test_every_failure_reaches_the_model_as_an_error(ask, sotto, upstream, servi
 
 def test_arguments_are_repaired_and_the_history_stays_valid_json(ask, upstream, service):
     slips = ["{'city': 'Oslo',}", '```json\n{"city": "Oslo"}\n```', '{"city": "Oslo"']
+    slips.append(json.dumps('{"city": "Oslo"}'))
     upstream.will(Say(tool_calls=[written(s, f"c{n}") for n, s in enumerate(slips)]), Say("Cold."))
     assert ask().content == "Cold."
-    assert service.bodies == [{"city": "Oslo"}] * 3
+    assert service.bodies == [{"city": "Oslo"}] * 4
     (turn,) = [m for m in upstream.bodies[1]["messages"] if m.get("tool_calls")]
     assert all(type(json.loads(c["function"]["arguments"])) is dict for c in turn["tool_calls"])
 
