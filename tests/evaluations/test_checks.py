@@ -22,7 +22,8 @@ def test_a_check_tells_a_right_answer_from_a_wrong_one(kind, expected, passes, f
     assert [grade(kind, expected, each).verdict for each in (passes, fails)] == ["passed", "failed"]
 
 
-def test_a_pattern_that_never_ends_is_an_error():
+def test_a_pattern_that_never_ends_is_an_error(monkeypatch):
+    monkeypatch.setattr("sotto_app.services.evaluations.checks.CPU_SECONDS", 0.1)
     graded = grade("pattern", "(a+)+$", "a" * 60 + "!")
     assert (graded.verdict, "Simplify it" in graded.reason) == ("error", True)
 

@@ -2,7 +2,7 @@ from dataclasses import replace
 
 import pytest
 import yaml
-from hypothesis import example, given, settings
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from sotto_app.skills.bundle import read_bytes, read_path
@@ -50,7 +50,6 @@ skills = st.builds(
 )
 
 
-@settings(derandomize=True, max_examples=200, deadline=None)
 @given(skills)
 @example(replace(FULL, frontmatter={"x": [10**15, 1e-05, 1.5e300]}))
 def test_import_after_export_loses_nothing(skill):

@@ -203,7 +203,7 @@ PIECES = [
 ]
 
 
-@settings(derandomize=True, max_examples=400, deadline=None)
+@settings(max_examples=400)
 @given(st.lists(st.sampled_from(PIECES), max_size=25).map("".join))
 def test_any_frontmatter_is_refused_or_can_be_stored_and_written_back(text):
     skill, problems = parse(HEAD + text)

@@ -25,14 +25,8 @@ def over_http():
         yield discover(McpHttpServer(f"{url}?key=query-secret", headers, LOOPBACK))
 
 
-@pytest.fixture(scope="module")
-def over_stdio():
-    return discover(McpStdioServer(sys.executable, [MCP_SCRIPT], {"SHOP_KEY": "s3cret-2"}))
-
-
-@pytest.mark.parametrize("transport", ["over_http", "over_stdio"])
-def test_tools_are_discovered_and_called(run, request, transport):
-    add = request.getfixturevalue(transport)["math_add"]
+def test_tools_are_discovered_and_called(run, over_http):
+    add = over_http["math_add"]
     assert add.spec.description == "Add two numbers."
     assert run(add, {"a": 2, "b": 3}).text == "5"
 
@@ -53,9 +47,10 @@ def test_secret_headers_are_sent_but_reach_neither_result_nor_log(run, over_http
     assert "s3cret" not in caplog.text and "query-secret" not in caplog.text
 
 
-def test_a_command_gets_its_own_variables_and_not_sottos(run, over_stdio, monkeypatch):
+def test_a_command_gets_its_own_variables_and_not_sottos(run, monkeypatch):
     monkeypatch.setenv("UPSTREAM_API_KEY", "sk-upstream")
-    assert run(over_stdio["environment"]).text == "SHOP_KEY=[redacted]"
+    tools = discover(McpStdioServer(sys.executable, [MCP_SCRIPT], {"SHOP_KEY": "s3cret-2"}))
+    assert run(tools["environment"]).text == "SHOP_KEY=[redacted]"
 
 
 def test_a_long_result_is_cut_and_a_huge_one_refused(run, over_http):

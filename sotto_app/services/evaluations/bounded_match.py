@@ -9,8 +9,6 @@ import re
 import signal
 import sys
 
-CPU_SECONDS = 2
-
 
 def pattern_misfit(pattern: str, answer: str) -> str:
     return "" if re.search(pattern, answer) else "The pattern is not found in the answer."
@@ -33,6 +31,6 @@ def schema_misfit(schema_text: str, answer: str) -> str:
 
 
 if __name__ == "__main__":
-    kind, expected, given = json.load(sys.stdin)
-    signal.setitimer(signal.ITIMER_PROF, CPU_SECONDS)
+    kind, expected, given, cpu_seconds = json.load(sys.stdin)
+    signal.setitimer(signal.ITIMER_PROF, cpu_seconds)
     json.dump((pattern_misfit if kind == "pattern" else schema_misfit)(expected, given), sys.stdout)

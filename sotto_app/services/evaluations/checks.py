@@ -15,6 +15,7 @@ from sotto_app.services.evaluations.numbers import expected_number, last_number
 from sotto_app.tools.schemas import check_schema
 
 LONGEST_EXPECTED = 100_000
+CPU_SECONDS = 2  # for a pattern or a schema on one answer
 
 
 @dataclass(frozen=True, slots=True)
@@ -78,12 +79,12 @@ def _number_misfit(expected: str, answer: str) -> str:
 
 def _grade_apart(kind: str, expected: str, answer: str) -> Grade:
     command = [sys.executable, "-P", bounded_match.__file__]
-    job = json.dumps([kind, expected, answer]).encode()
+    job = json.dumps([kind, expected, answer, CPU_SECONDS]).encode()
     ended = subprocess.run(command, input=job, capture_output=True, check=False)
     if ended.returncode == 0:
         return Grade.of(json.loads(ended.stdout))
     if ended.returncode < 0:
-        seconds = bounded_match.CPU_SECONDS
-        return Grade.error(f"The {kind} took over {seconds} seconds on this answer. Simplify it.")
+        limit = f"{CPU_SECONDS} seconds"
+        return Grade.error(f"The {kind} took over {limit} on this answer. Simplify it.")
     cause = ended.stderr.decode(errors="replace").strip().rpartition("\n")[2]
     return Grade.error(f"The {kind} could not be applied to this answer: {cause}")

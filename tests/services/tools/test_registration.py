@@ -26,18 +26,24 @@ def declare(configure, **variables):
     register_declared()
 
 
-def test_a_server_calls_what_its_environment_declares(site, upstream):
-    (site.folder / "shop.py").write_text("def price(item: str):\n    return {item: 3}\n")
-    command = {"type": "stdio", "command": sys.executable, "args": [MCP_SCRIPT]}
-    server = site.serve(
-        "--no-worker",
-        UPSTREAM_BASE_URL=upstream.url,
-        SOTTO_PYTHON_TOOLS="shop:price",
-        SOTTO_MCP_SERVERS=json.dumps({"mcpServers": {"shop": command}}),
-    )
-    upstream.will(Say(tool_calls=[call("price", item="tea"), call("math_add", a=2, b=3)]), Say("5"))
-    server.client.chat(server_tools=["price", "math_add"], stream=True)
-    assert results(upstream.bodies[1]) == ['{"tea":3}', "5"]
+def test_a_function_in_the_working_directory_is_called(
+    sotto, upstream, configure, monkeypatch, tmp_path
+):
+    (tmp_path / "shop.py").write_text("def price(item: str):\n    return {item: 3}\n")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.setenv("SOTTO_SOME", "shop:price")
+    declare(configure, SOTTO_PYTHON_TOOLS=tool_settings.functions("SOTTO_SOME"))
+    upstream.will(Say(tool_calls=[call("price", item="tea")]), Say("3"))
+    sotto.chat(server_tools=["price"], stream=True)
+    assert results(upstream.bodies[1]) == ['{"tea":3}']
+
+
+def test_commands_are_read_as_other_mcp_clients_write_them(monkeypatch):
+    command = {"command": "shop", "args": ["-v"]}
+    servers = {"mcpServers": {"shop": {"type": "stdio", **command}}}
+    monkeypatch.setenv("SOTTO_SOME", json.dumps(servers))
+    assert tool_settings.commands("SOTTO_SOME") == {"shop": command}
 
 
 def test_a_wrong_declaration_stops_the_start_with_one_line(site):

@@ -193,7 +193,7 @@ def test_an_embedder_that_drops_texts_is_reported(skills):
         Matcher(skills, lambda texts: [[1.0]])
 
 
-@settings(derandomize=True, max_examples=60, deadline=None)
+@settings(max_examples=60)
 @given(st.text(st.characters(), min_size=1).filter(str.strip), st.text(), st.integers(1, 90))
 def test_any_text_can_be_an_example(text, description, repeats):
     matcher = Matcher([Skill("a", description, "", examples=[text * repeats])])
