@@ -1,6 +1,7 @@
 """Reading chat messages, which stay in OpenAI's chat format all through a run."""
 
 import json
+from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 Json: TypeAlias = dict[str, Any]
@@ -16,6 +17,10 @@ def text_of(message: Message) -> str:
         texts = (part.get("text") for part in content if isinstance(part, dict))
         return "\n".join(text for text in texts if isinstance(text, str))
     return content if isinstance(content, str) else ""
+
+
+def last_user_text(messages: Sequence[Message]) -> str:
+    return next((text_of(m) for m in reversed(messages) if m.get("role") == "user"), "")
 
 
 def with_text(message: Message, text: str) -> Message:

@@ -598,6 +598,7 @@ class Migration(migrations.Migration):
                 ),
                 ("note", models.CharField(blank=True, max_length=200)),
                 ("created_at", models.DateTimeField(auto_now_add=True)),
+                ("lost_links", sotto_app.models.fields.JSONTextField(default=dict)),
                 ("name", models.CharField(max_length=255)),
                 ("description", models.TextField(blank=True)),
                 ("body", models.TextField(blank=True)),

@@ -5,7 +5,7 @@ These name runs by id and hold no reference to them, so that pruning runs takes 
 
 from django.db import models
 
-from sotto_app.core.messages import text_of
+from sotto_app.core.messages import last_user_text
 from sotto_app.models.fields import JSONTextField, storable
 
 
@@ -48,7 +48,7 @@ class Case(models.Model):
 
     @property
     def question(self) -> str:
-        return next((text_of(m) for m in reversed(self.messages) if m["role"] == "user"), "")
+        return last_user_text(self.messages)
 
 
 class Evaluation(models.Model):

@@ -64,6 +64,7 @@ class SkillVersion(models.Model):
     source = models.CharField(max_length=8, choices=Source)
     note = models.CharField(max_length=200, blank=True)
     created_at = models.DateTimeField(auto_now_add=True)
+    lost_links = JSONTextField(default=dict)  # the ids of a deleted skill's models and tools
 
     name = models.CharField(max_length=255)
     description = models.TextField(blank=True)
@@ -94,6 +95,9 @@ class SkillVersion(models.Model):
     @property
     def content(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in self.CONTENT}
+
+    def changes_from(self, other: "SkillVersion") -> list[str]:
+        return [name for name in self.CONTENT if getattr(self, name) != getattr(other, name)]
 
 
 class SkillFile(models.Model):

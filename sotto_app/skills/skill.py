@@ -19,6 +19,11 @@ class Skill:
     files: dict[str, bytes] = field(default_factory=dict, repr=False)  # by relative POSIX path
     version: int | None = None  # None unless it came from the database
 
+    @property
+    def needs_description(self) -> bool:
+        """Whether it could never fire without one."""
+        return not (self.keywords or self.examples or self.always_on or self.by_name_only)
+
     def terms(self) -> list[str]:
         """The keywords if there are any, else the description's salient words."""
         from sotto_app.skills.matching.words import salient_terms  # matching imports Skill

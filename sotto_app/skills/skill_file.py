@@ -139,8 +139,7 @@ class _Fields:
         if len(skill.name) > MAX_PART_BYTES:
             message = f"The name has over {MAX_PART_BYTES} characters. Shorten it to {MAX_NAME}."
             raise Refusal(message, self.line("name"))
-        can_fire = skill.keywords or skill.examples or skill.always_on or skill.by_name_only
-        if not skill.description and not can_fire:
+        if not skill.description and skill.needs_description:
             raise Refusal(
                 "There is no description, so the skill could never fire. "
                 "Add a `description:` line that says what it does and when to use it.",

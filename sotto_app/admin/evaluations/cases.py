@@ -5,14 +5,14 @@ from uuid import UUID
 
 from django import forms
 from django.contrib import admin, messages
-from django.core.exceptions import PermissionDenied
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import get_object_or_404, redirect
-from django.urls import URLPattern, path, reverse
+from django.urls import URLPattern, reverse
 from django.utils.html import format_html, format_html_join
 from django.views.decorators.http import require_POST
 from unfold.admin import ModelAdmin
 
+from sotto_app.admin.pages import route
 from sotto_app.admin.trying.fields import TextField
 from sotto_app.core.errors import RequestError
 from sotto_app.core.messages import text_of
@@ -87,13 +87,11 @@ class CaseAdmin(ModelAdmin):
         return format_html('<a class="sotto-link" href="{}">This run</a>', page)
 
     def get_urls(self) -> list[URLPattern]:
-        view = self.admin_site.admin_view(require_POST(self.from_run))
-        own = path("from-run/<uuid:id>/", view, name="sotto_app_case_from_run")
+        view, name = require_POST(self.from_run), "sotto_app_case_from_run"
+        own = route("from-run/<uuid:id>/", view, name, "view_run", "add_case")
         return [own, *super().get_urls()]
 
     def from_run(self, request: HttpRequest, id: UUID) -> HttpResponse:
-        if not request.user.has_perms(["sotto_app.view_run", "sotto_app.add_case"]):
-            raise PermissionDenied
         try:
             case = save_run(get_object_or_404(Run, pk=id))
         except RequestError as error:

@@ -8,11 +8,12 @@ from django.core.exceptions import PermissionDenied
 from django.db.models import QuerySet
 from django.http import Http404, HttpRequest, HttpResponse
 from django.shortcuts import redirect
-from django.template.response import TemplateResponse
 from unfold import widgets
 from unfold.admin import ModelAdmin
 
+from sotto_app.admin.deleting import PlainDeletion
 from sotto_app.admin.evaluations.plot import plot_of
+from sotto_app.admin.pages import page
 from sotto_app.admin.trying import fields
 from sotto_app.core.errors import SottoError
 from sotto_app.models import Evaluation, TestSet
@@ -80,7 +81,8 @@ class EvaluationForm(forms.Form):
 
 
 @admin.register(Evaluation)
-class EvaluationAdmin(ModelAdmin):
+class EvaluationAdmin(PlainDeletion, ModelAdmin):
+    deletion_note = "with its report; its runs stay"
     list_display = ["__str__", "status", "progress", "compared", "created_at"]
     list_filter = ["status", "test_set"]
 
@@ -104,7 +106,7 @@ class EvaluationAdmin(ModelAdmin):
                 return redirect("admin:sotto_app_evaluation_change", start(form.design()).pk)
             except SottoError as error:
                 form.add_error(None, str(error))
-        return self._page(request, "start", {"title": "New evaluation", "form": form})
+        return page(request, "evaluations/start", "New evaluation", opts=self.opts, form=form)
 
     def change_view(
         self, request: HttpRequest, object_id: str, *args: Any, **kwargs: Any
@@ -119,12 +121,8 @@ class EvaluationAdmin(ModelAdmin):
             leases.cancel(evaluation)
             return redirect(request.path)
         done, total = progress_of(evaluation)
-        context = {"title": str(evaluation), "original": evaluation, "done": done, "total": total}
+        context = {"opts": self.opts, "original": evaluation, "done": done, "total": total}
         if evaluation.status not in (Evaluation.Status.QUEUED, Evaluation.Status.RUNNING):
             report = report_of(evaluation)
             context |= {"report": report, "plot": plot_of(report)}
-        return self._page(request, "report", context)
-
-    def _page(self, request: HttpRequest, name: str, context: dict[str, Any]) -> HttpResponse:
-        context = self.admin_site.each_context(request) | {"opts": self.opts} | context
-        return TemplateResponse(request, f"sotto/evaluations/{name}.html", context)
+        return page(request, "evaluations/report", str(evaluation), **context)

@@ -6,14 +6,17 @@ from django.contrib import admin
 from django.db.models import F, Q, QuerySet
 from django.http import HttpRequest, HttpResponse
 from django.template.defaultfilters import date
-from django.urls import URLPattern, path
-from django.utils.html import format_html, format_html_join
+from django.urls import URLPattern
+from django.utils.html import format_html
 from django.utils.text import Truncator
 from unfold.admin import ModelAdmin
 
+from sotto_app.admin.deleting import PlainDeletion
+from sotto_app.admin.pages import badges, route
 from sotto_app.admin.skills import editor, history, transfer, trying
 from sotto_app.admin.skills.pages import permissions, require
 from sotto_app.models import Skill, SkillVersion
+from sotto_app.services.skills import editing
 from sotto_app.services.skills.reading import as_skill
 from sotto_app.services.skills.shelf import lacks_memory
 from sotto_app.services.skills.trials import matcher_status
@@ -37,7 +40,8 @@ class StateFilter(admin.SimpleListFilter):
 
 
 @admin.register(Skill)
-class SkillAdmin(ModelAdmin):
+class SkillAdmin(PlainDeletion, ModelAdmin):
+    deletion_note = "it can be restored from Deleted skills"
     list_display = ("name", "summary", "state", "version", "saved")
     list_filter = (StateFilter,)
     list_per_page = 50
@@ -57,12 +61,12 @@ class SkillAdmin(ModelAdmin):
     @admin.display(description="State")
     def state(self, skill: Any) -> str:
         version = skill.in_force
-        badges = [_state(version)]
+        states = [_state(version)]
         if version.only_models or version.only_keys:
-            badges.append(("Limited", "info"))
+            states.append(("Limited", "info"))
         if skill.has_draft and not version.draft:
-            badges.append(("Draft waiting", "warn"))
-        return format_html_join(" ", '<span class="sotto-badge sotto-{1}">{0}</span>', badges)
+            states.append(("Draft waiting", "warn"))
+        return badges(*states)
 
     @admin.display(description="Version", ordering="current__number")
     def version(self, skill: Skill) -> int:
@@ -98,26 +102,31 @@ class SkillAdmin(ModelAdmin):
         skill = self.get_object(request, object_id)
         return history.versions(request, skill) if skill else self._gone(request, object_id)
 
+    def delete_model(self, request: HttpRequest, obj: Skill) -> None:
+        editing.delete(obj)
+
+    def delete_queryset(self, request: HttpRequest, queryset: QuerySet[Skill]) -> None:
+        for skill in queryset:
+            editing.delete(skill)
+
     def _gone(self, request: HttpRequest, object_id: str) -> HttpResponse:
         return self._get_obj_does_not_exist_redirect(request, self.opts, object_id)
 
     def get_urls(self) -> list[URLPattern]:
-        routes = [
-            ("try/", trying.trial, "try"),
-            ("<int:pk>/try/", trying.trial, "try"),
-            ("try/<uuid:id>/", trying.trial_of_run, "try_run"),
-            ("preview/", editor.preview, "preview"),
-            ("import/", transfer.upload, "import"),
-            ("export/", transfer.export, "export"),
-            ("<int:pk>/export/", transfer.export, "export"),
-            ("deleted/", history.deleted, "deleted"),
-            ("versions/<int:pk>/", history.version, "version"),
-            ("versions/<int:pk>/restore/", history.restore, "restore"),
-            ("versions/<int:pk>/file/", history.attached_file, "file"),
+        return [
+            route("try/", trying.trial, "sotto_app_skill_try"),
+            route("<int:pk>/try/", trying.trial, "sotto_app_skill_try"),
+            route("try/<uuid:id>/", trying.trial_of_run, "sotto_app_skill_try_run", "view_run"),
+            route("preview/", editor.preview, "sotto_app_skill_preview"),
+            route("import/", transfer.upload, "sotto_app_skill_import"),
+            route("export/", transfer.export, "sotto_app_skill_export"),
+            route("<int:pk>/export/", transfer.export, "sotto_app_skill_export"),
+            route("deleted/", history.deleted, "sotto_app_skill_deleted"),
+            route("versions/<int:pk>/", history.version, "sotto_app_skill_version"),
+            route("versions/<int:pk>/restore/", history.restore, "sotto_app_skill_restore"),
+            route("versions/<int:pk>/file/", history.attached_file, "sotto_app_skill_file"),
+            *super().get_urls(),
         ]
-        guard = self.admin_site.admin_view
-        own = [path(at, guard(view), name=f"sotto_app_skill_{name}") for at, view, name in routes]
-        return [*own, *super().get_urls()]
 
 
 def _state(version: SkillVersion) -> tuple[str, str]:

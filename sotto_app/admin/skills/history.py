@@ -7,7 +7,7 @@ from django.http import Http404, HttpRequest, HttpResponse
 from django.shortcuts import get_object_or_404, redirect
 from django.views.decorators.http import require_POST
 
-from sotto_app.admin.skills.differences import changed_fields, differences, label_of
+from sotto_app.admin.skills.differences import differences, label_of
 from sotto_app.admin.skills.pages import author_of, download, log, page, require
 from sotto_app.models import Skill, SkillVersion
 from sotto_app.services.skills import editing
@@ -22,7 +22,7 @@ def versions(request: HttpRequest, skill: Skill) -> HttpResponse:
     listed = Paginator(skill.versions.all(), PAGE_SIZE).get_page(request.GET.get("page"))
     older = skill.versions.filter(number__lt=listed[-1].number).first()
     rows = [
-        (after, list(map(label_of, changed_fields(before, after))) if before else None)
+        (after, list(map(label_of, after.changes_from(before))) if before else None)
         for after, before in zip(listed, [*listed[1:], older], strict=True)
     ]
     return page(request, "versions", f"Versions of {skill}", original=skill, rows=rows, page=listed)

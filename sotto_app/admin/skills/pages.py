@@ -2,13 +2,13 @@
 
 from typing import Any
 
-from django.contrib import admin
 from django.contrib.admin.models import CHANGE, LogEntry
 from django.core.exceptions import PermissionDenied
 from django.http import HttpRequest, HttpResponse
 from django.template.response import TemplateResponse
 from django.utils.http import content_disposition_header
 
+from sotto_app.admin import pages
 from sotto_app.models import Skill, SkillVersion
 from sotto_app.services.skills.editing import Author
 
@@ -47,5 +47,5 @@ def fragment(request: HttpRequest, template: str, **context: Any) -> TemplateRes
 
 
 def page(request: HttpRequest, template: str, title: str, **context: Any) -> TemplateResponse:
-    frame = admin.site.each_context(request) | {"title": title, "opts": Skill._meta}
-    return fragment(request, template, **frame | context)
+    frame = {"opts": Skill._meta, "may": permissions(request)}
+    return pages.page(request, f"skills/{template}", title, **frame | context)

@@ -3,14 +3,13 @@
 from typing import Any
 from uuid import UUID
 
-from django.core.exceptions import PermissionDenied
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import get_object_or_404
 
 from sotto_app.admin.skills.editor import base_of
 from sotto_app.admin.skills.form import SkillForm
 from sotto_app.admin.skills.pages import author_of, fragment, log, page, require
-from sotto_app.core.messages import text_of
+from sotto_app.core.messages import last_user_text
 from sotto_app.models import Run, Skill, SkillVersion
 from sotto_app.models.fields import storable
 from sotto_app.services.runs.plans import messages_of
@@ -57,10 +56,7 @@ def trial(request: HttpRequest, pk: int | None = None) -> HttpResponse:
 def trial_of_run(request: HttpRequest, id: UUID) -> HttpResponse:
     """A run's last user message, tried on the skills as they are now."""
     require(request, "view")
-    if not request.user.has_perm("sotto_app.view_run"):
-        raise PermissionDenied
-    asked = [m for m in messages_of(get_object_or_404(Run, id=id)) if m.get("role") == "user"]
-    text = storable(both_ends(text_of(asked[-1]))) if asked else ""
+    text = storable(both_ends(last_user_text(messages_of(get_object_or_404(Run, id=id)))))
     return page(request, "try", "Try a request", text=text, status=matcher_status())
 
 

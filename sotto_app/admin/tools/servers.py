@@ -5,19 +5,19 @@ from typing import Any
 
 from django.conf import settings
 from django.contrib import admin, messages
-from django.core.exceptions import PermissionDenied
 from django.db import transaction
 from django.db.models import Count, Q, QuerySet
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import get_object_or_404, redirect
-from django.urls import URLPattern, path, reverse
+from django.urls import URLPattern, reverse
 from django.utils.html import format_html
 from django.utils.text import Truncator
 from django.views.decorators.http import require_POST
 from unfold.admin import ModelAdmin, TabularInline
 
+from sotto_app.admin.pages import badges, route
 from sotto_app.admin.tools.forms import AddressedForm, address_fields
-from sotto_app.admin.tools.tools import FLAGS, STYLES, badges, try_button
+from sotto_app.admin.tools.tools import FLAGS, STYLES, try_button
 from sotto_app.models import McpServer, Tool
 from sotto_app.models.fields import storable
 from sotto_app.services.tools.registration import discover
@@ -98,13 +98,11 @@ class McpServerAdmin(ModelAdmin):
         return redirect(PAGE, obj.pk) if "_save" in request.POST else response
 
     def get_urls(self) -> list[URLPattern]:
-        view = self.admin_site.admin_view(require_POST(self.discover_view))
-        own = path("<int:pk>/discover/", view, name="sotto_app_mcpserver_discover")
+        view = require_POST(self.discover_view)
+        own = route("<int:pk>/discover/", view, "sotto_app_mcpserver_discover", "change_mcpserver")
         return [own, *super().get_urls()]
 
     def discover_view(self, request: HttpRequest, pk: int) -> HttpResponse:
-        if not self.has_change_permission(request):
-            raise PermissionDenied
         _list_tools(request, get_object_or_404(McpServer, pk=pk))
         return redirect(PAGE, pk)
 

@@ -5,17 +5,17 @@ from time import monotonic
 from typing import Any
 
 from django.contrib import admin
-from django.core.exceptions import PermissionDenied
 from django.db.models import QuerySet, TextField
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import get_object_or_404
-from django.template.response import TemplateResponse
-from django.urls import URLPattern, path, reverse
-from django.utils.html import format_html, format_html_join
+from django.urls import URLPattern, reverse
+from django.utils.html import format_html
 from django.utils.text import Truncator
 from unfold.admin import ModelAdmin
 from unfold.widgets import UnfoldAdminTextareaWidget
 
+from sotto_app.admin.deleting import PlainDeletion
+from sotto_app.admin.pages import badges, page, route
 from sotto_app.admin.tools.forms import HttpToolForm, ToolForm, address_fields
 from sotto_app.core.messages import Json, parse_json
 from sotto_app.models import Tool
@@ -34,12 +34,9 @@ def try_button(tool: Tool) -> str:
     return format_html('<a class="sotto-button" href="{}">Try</a>', link)
 
 
-def badges(*labelled: tuple[str, str]) -> str:
-    return format_html_join(" ", '<span class="sotto-badge sotto-{1}">{0}</span>', labelled)
-
-
 @admin.register(Tool)
-class ToolAdmin(ModelAdmin):
+class ToolAdmin(PlainDeletion, ModelAdmin):
+    deletion_note = "with its links to models and skills"
     list_display = ("name", "summary", "source", "state", "given_to", "trial")
     list_filter = ("kind", "enabled", "needs_approval", "server")
     search_fields = ("name", "description")
@@ -117,21 +114,13 @@ class ToolAdmin(ModelAdmin):
         return super().render_change_form(request, context, *args, **kwargs)
 
     def get_urls(self) -> list[URLPattern]:
-        view = self.admin_site.admin_view(self.try_view)
-        return [path("<int:pk>/try/", view, name="sotto_app_tool_try"), *super().get_urls()]
+        own = route("<int:pk>/try/", self.try_view, "sotto_app_tool_try", "change_tool")
+        return [own, *super().get_urls()]
 
     def try_view(self, request: HttpRequest, pk: int) -> HttpResponse:
-        if not self.has_change_permission(request):
-            raise PermissionDenied
         tool = get_object_or_404(Tool.objects.select_related("server"), pk=pk)
         arguments = request.POST.get("arguments", _indented(_blank(tool.spec.parameters)))
-        context = self.admin_site.each_context(request) | {
-            "title": f"Try {tool}",
-            "opts": self.opts,
-            "original": tool,
-            "arguments": arguments,
-            "schema": _indented(tool.parameters),
-        }
+        context: Json = {"arguments": arguments, "schema": _indented(tool.parameters)}
         if request.method == "POST":
             self.log_change(request, tool, "Tried the tool.")
             began, result = monotonic(), try_tool(tool, arguments)
@@ -141,7 +130,7 @@ class ToolAdmin(ModelAdmin):
                 "text": storable(error["error"] if error else result.text),
                 "seconds": monotonic() - began,
             }
-        return TemplateResponse(request, "sotto/tools/try.html", context)
+        return page(request, "tools/try", f"Try {tool}", opts=self.opts, original=tool, **context)
 
 
 def _is_defined_here(tool: Tool | None) -> bool:

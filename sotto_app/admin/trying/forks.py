@@ -6,15 +6,15 @@ from uuid import UUID
 
 from asgiref.sync import async_to_sync
 from django import forms
-from django.contrib import admin, messages
+from django.contrib import messages
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import get_object_or_404, redirect
-from django.template.response import TemplateResponse
 from django.urls import reverse
 
+from sotto_app.admin.pages import page
 from sotto_app.admin.trying import fields
 from sotto_app.core.errors import RequestError, SottoError
-from sotto_app.core.messages import text_of
+from sotto_app.core.messages import last_user_text
 from sotto_app.core.plan import Plan
 from sotto_app.core.steps import Step
 from sotto_app.models import Run
@@ -44,7 +44,7 @@ class ForkForm(forms.Form):
         ]
         if self._newest != used:
             skills.insert(0, ("newest", f"As they are now ({', '.join(self._newest) or 'none'})"))
-        asked = next((text_of(m) for m in reversed(plan.messages) if m["role"] == "user"), "")
+        asked = last_user_text(plan.messages)
         initial = {"position": position, "model": plan.model, "skills": skills[0][0]}
         super().__init__(data, initial=initial | {"message": storable(asked)})
         places = [(at, _place(at, step)) for at, step in enumerate(steps)]
@@ -87,8 +87,7 @@ def fork(request: HttpRequest, id: UUID) -> HttpResponse:
             return redirect(f"{reverse('trying:compare', args=[id])}?with={run.id}")
         except SottoError as error:
             form.add_error(None, storable(str(error)))
-    context = {"title": "Fork a run", "form": form, "run": parent}
-    return _page(request, "fork", context)
+    return page(request, "trying/fork", "Fork a run", form=form, run=parent)
 
 
 def compare(request: HttpRequest, id: UUID) -> HttpResponse:
@@ -97,23 +96,14 @@ def compare(request: HttpRequest, id: UUID) -> HttpResponse:
     named = RUN_ID.search(given)
     if not (right := named and Run.objects.filter(pk=named[0]).first()):
         context = {"run": left, "given": storable(given), "relatives": forks.relatives_of(left)}
-        return _page(request, "choose_run", {"title": "Compare with another run", **context})
+        return page(request, "trying/choose_run", "Compare with another run", **context)
     try:
         compared = comparison.compare(left, right)
     except RequestError as error:
         return _back_to(request, left, error)
-    context = {
-        "title": "Two runs side by side",
-        "runs": [left, right],
-        "comparison": compared,
-        "is_live": any(run.status in Run.UNFINISHED for run in (left, right)),
-    }
-    return _page(request, "compare", context)
-
-
-def _page(request: HttpRequest, name: str, context: dict[str, Any]) -> HttpResponse:
-    context = admin.site.each_context(request) | context
-    return TemplateResponse(request, f"sotto/trying/{name}.html", context)
+    is_live = any(run.status in Run.UNFINISHED for run in (left, right))
+    context = {"runs": [left, right], "comparison": compared, "is_live": is_live}
+    return page(request, "trying/compare", "Two runs side by side", **context)
 
 
 def _back_to(request: HttpRequest, run: Run, error: RequestError) -> HttpResponse:

@@ -5,14 +5,13 @@ from collections.abc import AsyncIterator
 from contextlib import aclosing
 
 from django import forms
-from django.contrib import admin
 from django.db import connection
 from django.http import HttpRequest, HttpResponse, JsonResponse, StreamingHttpResponse
 from django.template.loader import render_to_string
-from django.template.response import TemplateResponse
 from django.urls import reverse
 from django.views.decorators.http import require_POST
 
+from sotto_app.admin.pages import page
 from sotto_app.admin.trying import fields
 from sotto_app.api.bodies import parse_body
 from sotto_app.api.openai.chat_request import read_messages
@@ -64,8 +63,7 @@ class TurnForm(forms.Form):
 def playground(request: HttpRequest) -> HttpResponse:
     named = request.GET.getlist("skill")
     form = TurnForm(initial={"skills": "named", "named": named} if named else None)
-    context = admin.site.each_context(request) | {"title": "Playground", "form": form}
-    return TemplateResponse(request, "sotto/trying/playground.html", context)
+    return page(request, "trying/playground", "Playground", form=form)
 
 
 @require_POST

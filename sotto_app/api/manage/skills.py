@@ -64,6 +64,12 @@ class SkillViewSet(viewsets.ModelViewSet):
         serializer.validated_data.pop("number", None)
         serializer.instance = editing.create(serializer.validated_data, self._author())
 
+    def update(self, request: Request, *args: Any, **kwargs: Any) -> Response:
+        return super().update(request, *args, **kwargs | {"partial": True})
+
+    def perform_destroy(self, instance: Skill) -> None:
+        editing.delete(instance)
+
     def perform_update(self, serializer: Any) -> None:
         changes = serializer.validated_data
         expected = changes.pop("number", None)

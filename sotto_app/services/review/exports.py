@@ -5,7 +5,7 @@ import io
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
-from sotto_app.core.messages import Json, Message, text_of
+from sotto_app.core.messages import Json, Message, last_user_text
 from sotto_app.core.steps import Step
 from sotto_app.core.turns import Turn, thinking_of, turns_behind
 from sotto_app.models import Run
@@ -125,7 +125,7 @@ def _row(run: Run) -> bytes:
         "metadata": codec.dumps(run.metadata).decode() if run.metadata else "",
         "skills": " ".join(map(str, run.skills.all())),
         "tools": " ".join(dict.fromkeys(call.name for turn in turns for call in turn.calls)),
-        "request": next((text_of(m) for m in reversed(messages) if m["role"] == "user"), ""),
+        "request": last_user_text(messages),
         "thinking": thinking_of(turns),
         "answer": turns[-1].text if turns else "",
         "score": round(sum(scores) / len(scores), 2) if scores else None,

@@ -8,7 +8,7 @@ from django.conf import settings
 from django.db import connection
 from django.utils import timezone
 
-from sotto_app.core.messages import Json, text_of
+from sotto_app.core.messages import Json, last_user_text
 from sotto_app.core.outcome import Outcome
 from sotto_app.core.steps import Step
 from sotto_app.core.turns import cost_of, usage_of
@@ -159,7 +159,7 @@ def _known_length(chain: list[tuple[str, str | None, bytes]]) -> int:
 
 
 def _run_row(run: PlannedRun) -> Json:
-    asked = next((text_of(m) for m in reversed(run.plan.messages) if m["role"] == "user"), "")
+    asked = last_user_text(run.plan.messages)
     return {
         "id": run.id,
         "created_at": run.created_at,

@@ -20,11 +20,10 @@ class Invalid(Exception):
 def findings_for(version: SkillVersion, before: SkillVersion | None) -> list[Finding]:
     """Imports keep skills that break a rule, so an edit is refused only for what it changes."""
     skill = replace(as_skill(version), files=dict.fromkeys(version.files, b""))
-    can_fire = skill.keywords or skill.examples or skill.always_on or skill.by_name_only
 
     def is_excused(field: str) -> bool:
         if field == "description" and not skill.description:
-            return bool(can_fire)
+            return not skill.needs_description
         unchanged = before is not None and getattr(before, field) == getattr(version, field)
         return unchanged or field == "frontmatter"
 

@@ -1,7 +1,7 @@
 """Changing a skill. Each change adds a version, and none alters one."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,9 +10,11 @@ from django.db.models import Max, OuterRef, Q, QuerySet, Subquery
 
 from sotto_app.models import Skill, SkillVersion
 from sotto_app.services.skills.checks import Invalid, require_valid
+from sotto_app.skills.matching.words import wording
 from sotto_app.skills.rules import Finding
 
 LONGEST_EXAMPLE = 2_000
+_LINKS = ("default_for", "tools")
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,7 +29,9 @@ class Conflict(Exception):
 
 def proposed(before: SkillVersion | None, changes: Mapping[str, Any]) -> SkillVersion:
     """An unsaved version, with the changes tidied as an import would tidy them."""
-    tidied = {name: _TIDY.get(name, _as_given)(value) for name, value in changes.items()}
+    tidied = {
+        name: _TIDY[name](value) if name in _TIDY else value for name, value in changes.items()
+    }
     return SkillVersion(**(before.content if before else {}) | tidied)
 
 
@@ -69,7 +73,18 @@ def restore(version: SkillVersion, author: Author) -> Skill:
         return _append(skill, proposed(version, {"name": skill.name}), author, note=note)
     skill = _append(Skill(), proposed(version, {}), author, note=note)
     SkillVersion.objects.filter(name=skill.name, skill=None).update(skill=skill)
+    for name, ids in version.lost_links.items():
+        links = getattr(skill, name)
+        links.set(links.model.objects.filter(pk__in=ids))
     return skill
+
+
+@transaction.atomic
+def delete(skill: Skill) -> None:
+    """Its versions stay, and note what it was linked to, so that `restore` can undo all of it."""
+    links = {name: list(getattr(skill, name).values_list("pk", flat=True)) for name in _LINKS}
+    skill.versions.update(lost_links=links)
+    skill.delete()
 
 
 @transaction.atomic
@@ -91,7 +106,7 @@ def taught(version: SkillVersion, request: str, *, should_fire: bool) -> dict[st
         raise Invalid(Finding("examples", message))
 
     def others(texts: list[str]) -> list[str]:
-        return [text for text in texts if _gist(text) != _gist(request)]
+        return [text for text in texts if wording(text) != wording(request)]
 
     lists = {name: others(getattr(version, name)) for name in ("examples", "counter_examples")}
     lists["examples" if should_fire else "counter_examples"].append(request)
@@ -136,10 +151,6 @@ def _append(
     return skill
 
 
-def _gist(request: str) -> str:
-    return " ".join(request.casefold().split()).rstrip(".!? ")
-
-
 def _text(text: str) -> str:
     return re.sub(r"\r+\n?", "\n", text).strip()
 
@@ -152,11 +163,7 @@ def _keywords(words: Iterable[str]) -> list[str]:
     return _texts(" ".join(word.lower().split()) for word in words)
 
 
-def _as_given(value: Any) -> Any:
-    return value
-
-
-_TIDY: dict[str, Any] = {
+_TIDY: dict[str, Callable[[Any], Any]] = {
     **dict.fromkeys(("name", "description", "body"), _text),
     **dict.fromkeys(("examples", "counter_examples", "only_models"), _texts),
     "keywords": _keywords,

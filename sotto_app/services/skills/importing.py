@@ -33,8 +33,7 @@ class Change:
     @property
     def fields(self) -> list[str]:
         """Those that differ from the version in force."""
-        before = self.skill.in_force.content if self.skill else self.version.content
-        return [name for name, value in self.version.content.items() if before[name] != value]
+        return self.version.changes_from(self.skill.in_force) if self.skill else []
 
     @property
     def action(self) -> Literal["added", "changed", "unchanged"]:

@@ -1,25 +1,17 @@
 """Two runs side by side, with what differs between them."""
 
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from difflib import SequenceMatcher
-from typing import NamedTuple
 
 from sotto_app.core.messages import text_of
 from sotto_app.core.plan import Plan, tool_name
 from sotto_app.core.steps import Step
 from sotto_app.models import Run
 from sotto_app.models.fields import storable
+from sotto_app.services.differences import Piece, marked
 from sotto_app.services.trying.traces import answer_of, load_trace
 
 LONGEST_TEXT = 50_000
-MOST_COMPARED_WORDS = 2_000  # Matching takes time by the square of this.
-
-
-class Piece(NamedTuple):
-    text: str
-    differs: bool
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,13 +26,7 @@ class Aspect:
 
     @property
     def marked(self) -> tuple[list[Piece], list[Piece]]:
-        """Each side's text, in pieces that the other side has or lacks."""
-        left, right = (re.findall(r"\w+|\s+|.", _cut(text)) for text in (self.left, self.right))
-        sides: tuple[list[Piece], list[Piece]] = ([], [])
-        for tag, *bounds in _edits(left, right):
-            sides[0].append(Piece("".join(left[bounds[0] : bounds[1]]), tag != "equal"))
-            sides[1].append(Piece("".join(right[bounds[2] : bounds[3]]), tag != "equal"))
-        return sides
+        return marked(_cut(self.left), _cut(self.right))
 
 
 @dataclass(frozen=True, slots=True)
@@ -114,14 +100,3 @@ def _cut(text: str) -> str:
     if len(text) <= LONGEST_TEXT:
         return text
     return f"{text[:LONGEST_TEXT]}\n[The run's page has the rest.]"
-
-
-def _edits(left: list[str], right: list[str]) -> list[tuple[str, int, int, int, int]]:
-    """As difflib's opcodes. Past their common start, long texts are marked as a whole."""
-    pairs = enumerate(zip(left, right, strict=False))
-    start = next((at for at, (a, b) in pairs if a != b), min(len(left), len(right)))
-    common = [("equal", 0, start, 0, start)]
-    if max(len(left), len(right)) - start > MOST_COMPARED_WORDS:
-        return [*common, ("replace", start, len(left), start, len(right))]
-    edits = SequenceMatcher(str.isspace, left[start:], right[start:]).get_opcodes()
-    return common + [(tag, a + start, b + start, c + start, d + start) for tag, a, b, c, d in edits]

@@ -1,7 +1,7 @@
 import pytest
 from django.core.files.uploadedfile import SimpleUploadedFile as Upload
 
-from sotto_app.models import ApiKey, Skill, SkillVersion
+from sotto_app.models import ApiKey, Model, Skill, SkillVersion, Tool
 from sotto_app.services.keys import create_key
 from sotto_app.services.skills import editing
 
@@ -132,6 +132,18 @@ def test_a_deleted_skill_comes_back_with_its_versions(ann):
     assert restore in ann.get(f"{LIST}deleted/").text
     ann.post(restore)
     assert (in_force().body, Skill.objects.get().versions.count()) == ("Last.", 3)
+
+
+def test_a_deleted_skill_gets_back_the_links_whose_other_end_is_still_there(ann):
+    editor, model = ann.add(), Model.objects.create(name="poet")
+    model.skills.add(skill := Skill.objects.get())
+    kept, gone = (skill.tools.create(name=name) for name in ("kept", "gone"))
+    assert "can be restored" in ann.get(f"{editor.url}delete/").text
+    ann.post(LIST, {"action": "delete_selected", "_selected_action": skill.pk, "post": "yes"})
+    gone.delete()
+    assert not model.skills.exists()
+    ann.post(f"{LIST}versions/{skill.current_id}/restore/")
+    assert list(Tool.objects.filter(skills__default_for=model)) == [kept]
 
 
 def test_trying_uses_the_unsaved_form_and_saves_nothing(ann):

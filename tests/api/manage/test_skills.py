@@ -25,8 +25,9 @@ def haiku(sotto):
     return "/api/skills/haiku/"
 
 
-def test_a_write_is_a_new_version_that_keeps_the_other_fields(sotto, haiku):
-    sotto.patch(haiku, json={"keywords": "Haiku, tanka"})
+@pytest.mark.parametrize("method", ["PATCH", "PUT"])
+def test_a_write_is_a_new_version_that_keeps_the_other_fields(sotto, haiku, method):
+    sotto.request(method, haiku, json={"keywords": "Haiku, tanka"})
     [skill] = sotto.get("/api/skills/").json()["results"]
     assert skill | HAIKU == skill
     assert (skill["version"], skill["keywords"], skill["examples"]) == (2, ["haiku", "tanka"], [])
