@@ -53,11 +53,11 @@ def test_a_message_goes_only_when_no_run_reaches_it(sotto):
 
 
 def test_a_pruned_run_leaves_no_word_in_the_search_index(sotto):
-    sotto.chat("Tell me of the okapi")
+    sotto.chat("Tell me of the quagga")
     indexing.catch_up()
     query = {
-        "sqlite": "SELECT count(*) FROM sotto_app_search('okapi')",
-        "postgresql": "SELECT count(*) FROM sotto_app_searchentry WHERE words @@ 'okapi'",
+        "sqlite": "SELECT count(*) FROM sotto_app_search('quagga')",
+        "postgresql": "SELECT count(*) FROM sotto_app_searchentry WHERE words @@ 'quagga'",
     }[connection.vendor]
     with connection.cursor() as cursor:
         assert cursor.execute(query).fetchone() == (1,)
