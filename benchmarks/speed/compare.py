@@ -20,7 +20,7 @@ from benchmarks.speed.calls import Call, history
 from benchmarks.speed.loads import Cost, burst, repeat
 from benchmarks.speed.report import FLOOR, PEER, SOTTO, Row, hardware, plot, table
 from benchmarks.speed.servers import OUTPUT, Bench, Server
-from benchmarks.speed.upstream import DELAYED, FAST_STREAM, LONG_STREAM
+from benchmarks.speed.upstream import DELAYED, FAST_STREAM, INSTANT, LONG_STREAM
 
 OPEN_STREAMS = 2000
 LOADS = {
@@ -76,6 +76,9 @@ def with_starter_skills(bench: Bench) -> Server:
     server = bench.sotto(SKILLS_DIR="")
     server.wait_for_matching()
     repeat(server, Call(question="Please review my pull request {}"), most=200)
+    with server.client() as client:  # The worker is at its full size only after its first run.
+        asked = {"model": INSTANT.model, "input": "Hello", "background": True, "stream": True}
+        assert "response.completed" in client.post("/v1/responses", json=asked).text
     return server
 
 
