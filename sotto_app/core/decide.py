@@ -14,7 +14,7 @@ from sotto_app.core.outcome import Choice, Outcome, failed
 from sotto_app.core.plan import Plan
 from sotto_app.core.steps import Step, notice, problem_of
 from sotto_app.core.thinking import holds_budget
-from sotto_app.core.turns import Branch, Turn, branches_of, thinking_of, usage_of
+from sotto_app.core.turns import Branch, Progress, Turn, thinking_of, usage_of
 
 ANSWER_TRIES = 2
 NO_ANSWER = "The tool calls ran out before the model reached an answer."
@@ -24,10 +24,11 @@ BUDGET_NOT_HELD = (
 )
 
 
-def decide(plan: Plan, steps: Sequence[Step]) -> Action:
+def decide(plan: Plan, steps: Sequence[Step], progress: Progress | None = None) -> Action:
+    """A caller that keeps one `progress` for the run gets the same action, only sooner."""
     if not steps and _budget_escapes(plan):
         return Record((notice("budget", BUDGET_NOT_HELD),))
-    branches = branches_of(steps, max(plan.choices, plan.thinking.samples))
+    branches = (progress or Progress()).branches(steps, max(plan.choices, plan.thinking.samples))
     for number, branch in enumerate(branches):
         if action := _after_failure(plan, branch, number, steps):
             return action

@@ -38,6 +38,7 @@ class Profile:
     budget_field: str = ""
     min_budget: int = 1
     thinks_with_json: bool = False
+    thinks_with_forced_call: bool = True
 
     # What an earlier assistant turn must carry.
     replay: str = "as_received"
@@ -46,6 +47,7 @@ class Profile:
     unsigned_call: Json = field(default_factory=dict)
 
     # What the provider accepts.
+    system_role: bool = True
     late_instructions: bool = False
     refused: list[str] = field(default_factory=list)
     refused_while_thinking: list[str] = field(default_factory=list)

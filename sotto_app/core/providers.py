@@ -106,6 +106,7 @@ PROVIDERS: dict[str, Rules] = {
                 "off": {"thinking": {"type": "disabled"}},
                 "efforts": {"minimal": "low", "medium": "high", "xhigh": "max"},
                 "thinks_with_json": True,
+                "thinks_with_forced_call": False,
                 "replay": "reasoning_content",
                 "replay_every_turn": True,
             },
@@ -189,6 +190,7 @@ PROVIDERS: dict[str, Rules] = {
         ),
         (r"gemini-2\.5(?!.*pro)", EFFORT_OFF),
         (r"gemini-(1|2\.0)|gemma", {"strategy": "prompted", "unsigned_call": {}}),
+        (r"gemma-[1-3]", {"system_role": False}),
     ],
     "anthropic": [
         (
@@ -203,6 +205,7 @@ PROVIDERS: dict[str, Rules] = {
                 "budget_field": "thinking.budget_tokens",
                 "min_budget": 1024,
                 "thinks_with_json": True,
+                "thinks_with_forced_call": False,
                 "replay": "none",
                 "opaque_fields": [],
                 "refused": ["response_format"],

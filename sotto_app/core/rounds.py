@@ -35,13 +35,12 @@ def next_for_calls(plan: Plan, trunk: Branch) -> Action | None:
     """What the last turn's server-side calls still need, apart from a person's approval."""
     calls = [call for call in trunk.turns[-1].calls if not plan.is_clients(call.name)]
     unanswered = [call for call in calls if call.result is None and not call.awaiting]
-    for call in unanswered:
-        if step := _settled_without_running(plan, trunk, call):
-            return Record((step,))
+    if settled := tuple(filter(None, (_without_running(plan, trunk, c) for c in unanswered))):
+        return Record(settled)
     return CallTools(tuple(unanswered)) if unanswered else None
 
 
-def _settled_without_running(plan: Plan, trunk: Branch, call: Call) -> Step | None:
+def _without_running(plan: Plan, trunk: Branch, call: Call) -> Step | None:
     tool = plan.server_tool(call.name)
     if tool is None:
         return result_step(call, ToolResult.error(f"There is no tool named {call.name}."))
@@ -91,19 +90,13 @@ def _reason_to_stop(plan: Plan, trunk: Branch) -> str | None:
     limits, rounds = plan.limits, trunk.rounds
     if len(rounds) >= plan.thinking.max_tool_iterations:
         return f"The run has used its {len(rounds)} tool rounds"
-    if limits.tokens and sum(turn.usage.total for turn in trunk.turns) >= limits.tokens:
+    if limits.tokens and trunk.tokens >= limits.tokens:
         return f"The run has used its {limits.tokens:,} tokens"
-    if limits.seconds and sum(map(_seconds, trunk.turns)) >= limits.seconds:
+    if limits.seconds and trunk.seconds >= limits.seconds:
         return f"The run has used its {limits.seconds:g} seconds"
     if limits.stop_repeats and _repeats(rounds):
         return "The model keeps repeating the same call"
     return None
-
-
-def _seconds(turn: Turn) -> float:
-    """Time spent working. A wait for a worker or for approval does not count."""
-    tools = (call.result.data.get("seconds", 0) for call in turn.calls if call.result)
-    return float(turn.data["seconds"] + max(tools, default=0))
 
 
 def _repeats(rounds: list[Turn]) -> bool:

@@ -6,7 +6,7 @@
 | thinking         | the thinking    | cut                                                        |
 | answer           | the answer      |                                                            |
 | remark           | text by a call  |                                                            |
-| tool_call        | the arguments   | opaque                                                     |
+| tool_call        | the arguments   | opaque, custom                                             |
 | approval_request |                 |                                                            |
 | approval         | a note          | approved, by, arguments                                    |
 | tool_started     |                 |                                                            |

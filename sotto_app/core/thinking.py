@@ -57,13 +57,14 @@ def read_thinking(given: Json, most_rounds: int) -> Json:
         ),
         "samples": fields.whole_number(given, "samples", 1, MOST_SAMPLES, at),
     }
-    # Anthropic's clients may send `display`. Any other name is a slip that would be obeyed wrongly.
-    for name in given.keys() - read.keys() - {"type", "display"}:
-        raise fields.invalid(at + name[:50], f"is unknown; the fields are: {', '.join(read)}")
     if kind := fields.one_of(given, "type", THINKING_TYPES, at):
         if read["enabled"] not in (None, THINKING_TYPES[kind]):
             raise fields.invalid("thinking.type", "contradicts 'thinking.enabled'")
         read["enabled"] = THINKING_TYPES[kind]
+    # A provider's object, which has a `type`, has fields of its own. In Sotto's, they are slips.
+    elif unknown := given.keys() - read.keys() - {"type"}:
+        requirement = f"is unknown; the fields are: {', '.join(read)}"
+        raise fields.invalid(at + min(unknown)[:50], requirement)
     return {name: value for name, value in read.items() if value is not None}
 
 
@@ -92,6 +93,9 @@ def choose_strategy(
     if strategy == "prompted":
         exact_cap = 0 < (parameters.get("max_tokens") or 0) <= EXACT_CAP_TOKENS
         return "staged" if constrained or exact_cap or config.budget_tokens else strategy
+    forces_call = has_tools and parameters.get("tool_choice", "auto") not in ("auto", "none")
+    if strategy in NATIVE and forces_call and not profile.thinks_with_forced_call:
+        return "staged"
     if strategy == "visible_native":
         loses_thinking = constrained and not profile.thinks_with_json and config.mode == "auto"
         if loses_thinking or not holds_budget(config, profile):

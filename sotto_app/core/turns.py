@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
-from sotto_app.core.messages import Json
+from sotto_app.core.messages import Json, Message
 from sotto_app.core.steps import Step
 from sotto_app.core.usage import Usage
 
@@ -17,6 +17,7 @@ class Call:
     arguments: str
     position: int = 0
     opaque: Json = field(default_factory=dict)  # the provider's data, to be sent back with it
+    custom: bool = False  # its arguments are free text
     awaiting: bool = False
     approval: Step | None = None
     started: bool = False
@@ -27,7 +28,15 @@ class Call:
         """The arguments to run with: a reviewer's edit, or else the model's own."""
         return (self.approval and self.approval.data["arguments"]) or self.arguments
 
+    def as_step(self, branch: int) -> Step:
+        data = {"opaque": self.opaque, "custom": self.custom}
+        given = {name: value for name, value in data.items() if value}
+        return Step("tool_call", branch, self.arguments, self.name, self.id, given)
+
     def as_openai(self) -> Json:
+        if self.custom:
+            custom = {"name": self.name, "input": self.arguments}
+            return {"id": self.id, "type": "custom", "custom": custom}
         function = {"name": self.name, "arguments": self.arguments}
         return {"id": self.id, "type": "function", "function": function}
 
@@ -39,14 +48,16 @@ class Turn:
     text: str = ""
     calls: list[Call] = field(default_factory=list)
     complete: bool = False
+    usage: Usage = field(init=False)
+    # As it was last sent to a model, and on what terms. A long run sends it a thousand times.
+    written: tuple[object, list[Message]] = field(default=(None, []), compare=False, repr=False)
+
+    def __post_init__(self) -> None:
+        self.usage = Usage(*self.data["usage"])
 
     @property
     def purpose(self) -> str:
         return str(self.data["purpose"])
-
-    @property
-    def usage(self) -> Usage:
-        return Usage(*self.data["usage"])
 
 
 @dataclass(slots=True)
@@ -54,7 +65,11 @@ class Branch:
     turns: list[Turn] = field(default_factory=list)
     notices: list[Step] = field(default_factory=list)
     last: Step | None = None
+    seconds: float = 0  # spent working: a wait for a worker or for approval does not count
+    tokens: int = 0
     _unread: list[tuple[int, Step]] = field(default_factory=list)
+    _calls: dict[str, Call] = field(default_factory=dict)
+    _slowest_tool: float = 0  # of the last turn, whose tools run side by side
 
     @property
     def rounds(self) -> list[Turn]:
@@ -91,7 +106,9 @@ class Branch:
             self.notices.append(step)
         elif step.type == "model_call":
             self.turns.append(Turn(step.data, complete=step.data["produced"] == 0))
-            self._unread = []
+            self._unread, self._slowest_tool = [], 0
+            self.seconds += step.data.get("seconds", 0)
+            self.tokens += self.turns[-1].usage.total
         elif step.type in ("thinking", "answer", "remark", "tool_call"):
             self._add_output(position, step)
         elif step.call_id:
@@ -110,13 +127,15 @@ class Branch:
         turn.complete = True
         for at, output in self._unread:
             if output.type == "tool_call":
-                opaque = output.data.get("opaque", {})
-                turn.calls.append(Call(output.call_id, output.name, output.text, at, opaque))
+                opaque, custom = output.data.get("opaque", {}), "custom" in output.data
+                call = Call(output.call_id, output.name, output.text, at, opaque, custom)
+                self._calls[call.id] = call
+                turn.calls.append(call)
             elif output.type != "thinking":
                 turn.text = output.text
 
     def _add_progress(self, step: Step) -> None:
-        call = next(call for call in self.turns[-1].calls if call.id == step.call_id)
+        call = self._calls[step.call_id]
         if step.type == "approval_request":
             call.awaiting = True
         elif step.type == "approval":
@@ -125,15 +144,29 @@ class Branch:
             call.started = True
         elif step.type == "tool_result":
             call.result = step
+            beyond = max(0, step.data.get("seconds", 0) - self._slowest_tool)
+            self.seconds, self._slowest_tool = self.seconds + beyond, self._slowest_tool + beyond
+
+
+class Progress:
+    """The branches of a growing list of steps. Each step is read once, however long the run."""
+
+    def __init__(self) -> None:
+        self._branches: list[Branch] = []
+        self._read = 0
+
+    def branches(self, steps: Sequence[Step], least: int) -> list[Branch]:
+        new = steps[self._read :]
+        count = max([least, *(step.branch + 1 for step in new)])
+        self._branches += [Branch() for _ in range(len(self._branches), count)]
+        for position, step in enumerate(new, self._read):
+            self._branches[step.branch].add(position, step)
+        self._read = len(steps)
+        return self._branches
 
 
 def branches_of(steps: Sequence[Step], count: int = 1) -> list[Branch]:
-    branches = [Branch() for _ in range(count)]
-    for position, step in enumerate(steps):
-        while step.branch >= len(branches):
-            branches.append(Branch())
-        branches[step.branch].add(position, step)
-    return branches
+    return Progress().branches(steps, count)
 
 
 def turns_behind(steps: Sequence[Step], branch: int) -> list[Turn]:

@@ -113,7 +113,8 @@ class ThinkingEngine:
         given = parameters.pop("tools", None)
         tools = tuple(self.tools or given or ())
         names = dict.fromkeys([*map(tool_name, tools), *self.tool_handlers])
-        profile = profile_for(self.provider, self.model).overridden(self.profile)
+        api = {} if hasattr(self.client, "responses") else {"api": "chat"}
+        profile = profile_for(self.provider, self.model).overridden(api | self.profile)
         return Plan(
             self.model,
             (Target("client", self.model, profile),),

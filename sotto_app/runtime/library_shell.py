@@ -4,6 +4,7 @@ import asyncio
 import inspect
 import json
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from sotto_app.core.equipment import ToolResult
@@ -31,20 +32,16 @@ _RESPONSE = {
 }
 
 
+@dataclass
 class LibraryShell:
     """A `blocking` shell never suspends, so sync callers need no event loop and no thread."""
 
-    def __init__(
-        self, client: Any, handlers: dict[str, Callable[..., Any]], given: Json, blocking: bool
-    ) -> None:
-        self._client, self._handlers, self._given, self._blocking = (
-            client,
-            handlers,
-            given,
-            blocking,
-        )
-        self.last_response: Any = None
-        self.refusal: Exception | None = None  # the client's own exception, if it ended the run
+    client: Any
+    handlers: dict[str, Callable[..., Any]]
+    given: Json  # the caller's own fields, which its client takes by name
+    blocking: bool
+    last_response: Any = None
+    refusal: Exception | None = None  # the client's own exception, if it ended the run
 
     async def next_target(
         self, targets: Sequence[Target], failures: Sequence[Failure]
@@ -75,7 +72,7 @@ class LibraryShell:
                 await self._call(close)
 
     def _create(self, request: UpstreamRequest) -> Callable[..., Any]:
-        client = self._client
+        client = self.client
         if request.path == "/responses":
             return client.responses.create
         if hasattr(client, "chat"):
@@ -84,12 +81,12 @@ class LibraryShell:
 
     def _arguments(self, request: UpstreamRequest) -> Json:
         body = request.body
-        named = {name: body[name] for name in body if name in NAMED_FIELDS or name in self._given}
+        named = {name: body[name] for name in body if name in NAMED_FIELDS or name in self.given}
         extra = {name: body[name] for name in body if name not in named}
         return named | {"extra_body": extra | (named.get("extra_body") or {})} if extra else named
 
     async def call_tool(self, call: Call, idempotency_key: str) -> ToolResult:
-        handler, arguments = self._handlers.get(call.name), parse_json(call.arguments)
+        handler, arguments = self.handlers.get(call.name), parse_json(call.arguments)
         if handler is None:
             return ToolResult.error(f"There is no handler for the tool {call.name}.")
         if not isinstance(arguments, dict):
@@ -102,7 +99,7 @@ class LibraryShell:
 
     async def _call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Call a function that may be sync or async, without blocking a caller's event loop."""
-        if self._blocking:
+        if self.blocking:
             result = function(*args, **kwargs)
             return wait_for(result) if inspect.isawaitable(result) else result
         if function is anext or inspect.iscoroutinefunction(function):
@@ -114,7 +111,7 @@ class LibraryShell:
         """The library keeps nothing beyond the result."""
 
     def together(self, jobs: Sequence[Events]) -> Events:
-        return one_by_one(jobs) if self._blocking else side_by_side(jobs)
+        return one_by_one(jobs) if self.blocking else side_by_side(jobs)
 
 
 def _as_payload(response: Any) -> Json:
@@ -133,4 +130,5 @@ def _read(value: Any, shape: Any) -> Any:
     if isinstance(shape, type):
         return value if isinstance(value, shape) else None
     fields = {name: _read(getattr(value, name, None), inner) for name, inner in shape.items()}
-    return {name: found for name, found in fields.items() if found not in (None, {})} or None
+    found = {name: each for name, each in fields.items() if each is not None}
+    return found or ({} if shape is _MESSAGE and hasattr(value, "content") else None)

@@ -17,11 +17,12 @@ from sotto_app.core.errors import Problem, UpstreamError
 from sotto_app.core.events import AnswerDelta, Event, closing_events
 from sotto_app.core.incoming.reader import Reader
 from sotto_app.core.messages import Json
-from sotto_app.core.outgoing.request import UpstreamRequest, overflows, request_for
+from sotto_app.core.outgoing.refusals import blame, overflows
+from sotto_app.core.outgoing.request import UpstreamRequest, request_for
 from sotto_app.core.plan import Plan, Target
 from sotto_app.core.rounds import result_step
 from sotto_app.core.steps import Step, failure
-from sotto_app.core.turns import Call
+from sotto_app.core.turns import Call, Progress
 
 Events: TypeAlias = AsyncGenerator[list[Event], None]
 Payloads: TypeAlias = AsyncGenerator[list[Json], None]
@@ -60,7 +61,8 @@ class Loop:
 
     async def events(self) -> Events:
         """Batches of events. The last batch, and no other, ends with `Done`."""
-        while not isinstance(action := decide(self.plan, self.steps), Finish):
+        progress = Progress()
+        while not isinstance(action := decide(self.plan, self.steps, progress), Finish):
             jobs: list[Events] = []
             match action:
                 case Record(steps):
@@ -147,6 +149,6 @@ def _error_step(
     ask: Ask, request: UpstreamRequest, attempt: Failure, timings: Json, final: bool
 ) -> Step:
     target, problem = attempt
-    causes = {"blamed": request.blame(problem), "overflow": overflows(problem)}
+    causes = {"blamed": blame(request.added, problem), "overflow": overflows(problem)}
     where = {"upstream": target.upstream, "model": target.model, "purpose": ask.purpose}
     return failure(problem, ask.branch, final, **where, **causes, **timings)

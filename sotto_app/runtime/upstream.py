@@ -10,7 +10,7 @@ import httpx2
 import openai
 
 from sotto_app.core.errors import UpstreamError
-from sotto_app.core.incoming.failures import broken, upstream_error
+from sotto_app.core.incoming.failures import broken, key_refused, upstream_error
 from sotto_app.core.messages import Json
 from sotto_app.core.plan import Target
 from sotto_app.runtime import codec
@@ -161,12 +161,7 @@ def _refusal(endpoint: Endpoint, response: httpx2.Response) -> UpstreamError:
         return broken(f"is a redirect (HTTP {status}); set the upstream's URL to where it leads")
     about_key = _ABOUT_THE_KEY if status == 403 else _INVALID_KEY
     if status == 401 or (status in (400, 403) and about_key.search(text)):
-        # Its message is left out: providers quote part of the key in it.
-        message = (
-            f"The upstream '{endpoint.name}' refused Sotto's API key for it (HTTP {status}). Your "
-            "own key is fine; an operator must check UPSTREAM_API_KEY or the key in the admin."
-        )
-        return UpstreamError(message, 502, code="upstream_key_refused")
+        return key_refused(status)
     try:
         body = codec.loads(text)
     except ValueError:

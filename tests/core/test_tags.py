@@ -57,7 +57,10 @@ def test_after_thinking_a_block_that_never_closes_is_the_answer_unless_it_was_cu
     assert split("More thought", cut_off=True, **options) == ("More thought", "")
 
 
-@pytest.mark.parametrize("text", ["a\n</think>\n\nb", "a.</think>b", "a </think>\nb", "</think>b"])
+@pytest.mark.parametrize(
+    "text",
+    ["a\n</think>\n\nb", "a.</think>b", "a. </think> B", "f(a)</think>\nb", "</think>b"],
+)
 def test_a_lone_closing_tag_ends_the_thinking(text):
     assert starts_inside_block(text)
 
@@ -67,6 +70,11 @@ def test_a_lone_closing_tag_ends_the_thinking(text):
     [
         "It ends with </think> and then answers.",
         "It ends with </think>",
+        "It ends with </think>\nThen it answers.",
+        "</think> is the closing tag.",
+        "Look for **</think>** in the text.",
+        "Use sed 's/.*</think>//' on it.",
+        "Write `notes</think>answer` in that order.",
         "Look for `</think>`\nin the text.",
         'Split on "</think>"\nfirst.',
         "Like this:\n```\nnotes\n</think>\nanswer\n```",

@@ -64,7 +64,7 @@ class _Chunks:
     def __init__(self, run: PlannedRun, with_usage: bool) -> None:
         self._head = _head(run, "chat.completion.chunk")
         self._with_usage = with_usage
-        self._calls: dict[int, int] = {}  # for each choice that has begun, its calls so far
+        self._calls: list[int] = []  # for each choice that has begun, its calls so far
 
     async def frames(self, batches: Events) -> Frames:
         async with aclosing(batches):
@@ -83,18 +83,21 @@ class _Chunks:
             case AnswerDelta(text, index):
                 return self._chunk(index, {"content": text})
             case ToolCall(call, index):
-                position = self._calls.get(index, 0)
-                chunk = self._chunk(
-                    index, {"tool_calls": [{"index": position, **call.as_openai()}]}
-                )
+                position = self._calls[index] if index < len(self._calls) else 0
+                delta = {"tool_calls": [{"index": position, **call.as_openai()}]}
+                chunk = self._chunk(index, delta)
                 self._calls[index] += 1
                 return chunk
             case Done(outcome):
                 return self._end(outcome)
 
     def _chunk(self, index: int, delta: Json, ending: Json | None = None) -> bytes:
-        if index not in self._calls:
-            self._calls[index], delta = 0, {"role": "assistant", **delta}
+        if index > len(self._calls):  # OpenAI's SDK needs the choices to begin in their order.
+            before = [self._chunk(n, {}) for n in range(len(self._calls), index)]
+            return b"".join([*before, self._chunk(index, delta, ending)])
+        if index == len(self._calls):
+            self._calls.append(0)
+            delta = {"role": "assistant", **delta}
         choice = {"index": index, "delta": delta, "finish_reason": None, **(ending or {})}
         return frame({**self._head, "choices": [choice]})
 

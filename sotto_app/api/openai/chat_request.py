@@ -11,19 +11,12 @@ from sotto_app.services.runs.planned import RunRequest
 ROLES = ("system", "developer", "user", "assistant", "tool", "function")
 MOST_CHOICES = 128
 MOST_STOPS = 64
+LONGEST_STOP = 4096
 NUMBERS = ("temperature", "top_p", "presence_penalty", "frequency_penalty")
 CONSUMED = (
     *SOTTO_FIELDS,
-    *(
-        "model",
-        "messages",
-        "tools",
-        "stream",
-        "stream_options",
-        "n",
-        "reasoning_effort",
-        "metadata",
-    ),
+    *("model", "messages", "tools", "n", "reasoning_effort", "metadata"),
+    *("stream", "stream_options"),
 )
 
 
@@ -110,13 +103,20 @@ def read_parameters(given: Json) -> Json:
     for name in NUMBERS:
         if type(parameters.get(name, 0)) not in (int, float):
             raise fields.invalid(name, "must be a number")
-    if type(parameters.get("stop", "")) is not str:
-        fields.strings(parameters["stop"], "stop", MOST_STOPS, "must be a string or a list of them")
+    if "stop" in parameters:
+        _check_stop(parameters["stop"])
     if (form := fields.optional(parameters, "response_format", dict)) is not None:
         _check_format(form)
     if "tool_choice" in parameters:
         _check_tool_choice(parameters)
     return parameters
+
+
+def _check_stop(stop: object) -> None:
+    listed = [stop] if type(stop) is str else stop
+    stops = fields.strings(listed, "stop", MOST_STOPS, "must be a string or a list of them")
+    if any(len(each) > LONGEST_STOP for each in stops):
+        raise fields.invalid("stop", f"may have sequences of {LONGEST_STOP:,} characters at most")
 
 
 def _check_format(form: Json) -> None:

@@ -18,6 +18,11 @@ class AnswerLimit:
             return ""
         return self._within_tokens(self._before_stop(text) if self._stops else text)
 
+    def allow(self, text: str, counted: int) -> None:
+        """The upstream's own count of a whole answer outranks the estimate, if it is credible."""
+        if self._tokens_left and estimate_tokens(text) / 2 <= counted <= self._tokens_left:
+            self._tokens_left = None
+
     def close(self) -> str:
         held, self._held = self._held, ""
         return "" if self.finish else self._within_tokens(held)

@@ -18,6 +18,8 @@ def upstream_error(
     message = details.get("message") or details.get("detail") or error or "no message"
     code = details.get("code")
     if status is None:
+        if code in (401, "invalid_api_key"):
+            return key_refused(401)
         status = code if isinstance(code, int) and 400 <= code < 600 else 502
     text = message if isinstance(message, str) else json.dumps(message, default=str)
     return UpstreamError(
@@ -28,6 +30,15 @@ def upstream_error(
         kind=_text(details.get("type")),
         retry_after=retry_after,
     )
+
+
+def key_refused(status: int) -> UpstreamError:
+    """The upstream's message is left out: providers quote part of the key in it."""
+    message = (
+        f"The upstream refused Sotto's API key for it (HTTP {status}). Your own key is fine; an "
+        "operator must check UPSTREAM_API_KEY or the key in the admin."
+    )
+    return UpstreamError(message, 502, code="upstream_key_refused")
 
 
 def broken(reason: str) -> UpstreamError:

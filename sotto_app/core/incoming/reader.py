@@ -30,7 +30,7 @@ class Reader:
     ) -> None:
         self._plan, self._ask, self._target, self._request = plan, ask, target, request
         self._id_prefix = id_prefix  # for tool calls that come without an id of their own
-        self._payloads = Payloads(target.profile)
+        self._payloads = Payloads(target.profile, request.streamed)
         self._limit = AnswerLimit(request.stops, request.answer_tokens)
         self._splitter: TagSplitter | None = None
         self._events: list[Event] = []
@@ -43,6 +43,7 @@ class Reader:
         self._left_out = 0  # characters of thinking past the budget
         self._unwanted_call = False
         self._drafting = False
+        self._had_block = False
         self._closed = False
 
     @property
@@ -52,7 +53,7 @@ class Reader:
 
     @property
     def has_ended(self) -> bool:
-        return self._payloads.finish in ("stop", "length", "content_filter", "function_call")
+        return self._payloads.finish is not None
 
     def feed(self, payloads: Sequence[Json]) -> list[Event]:
         """Runs of chunks are joined, so work is done for each read rather than for each token."""
@@ -106,7 +107,10 @@ class Reader:
             return
         if source != CONTENT:
             self._take_reasoning(source, text)
-        elif self._request.strategy == "off":
+            return
+        if self._payloads.whole and (usage := self._payloads.usage):
+            self._limit.allow(text, usage.completion - usage.reasoning)
+        if self._request.strategy == "off":
             self._take_answer(text)
         else:
             self._splitter = self._splitter or self._new_splitter(text)
@@ -144,7 +148,9 @@ class Reader:
         for kind, text in pieces:
             if kind == "answer":
                 self._take_answer(text)
-            elif not (self._source and text.strip() == "".join(self._thinking).strip()):
+                continue
+            may_repeat, self._had_block = self._source and not self._had_block, True
+            if not (may_repeat and text.strip() == "".join(self._thinking).strip()):
                 self._think(text if self._thinking else text.lstrip())
 
     def _take_answer(self, text: str) -> None:
@@ -155,9 +161,7 @@ class Reader:
         elif self._request.prompted_tools:
             self._envelope.append(text)
         else:
-            self._say(
-                self._limit.feed(text.lstrip() if self._source and not self._answer else text)
-            )
+            self._say(self._limit.feed(text))
 
     def _think(self, text: str) -> None:
         if not text:
@@ -186,9 +190,7 @@ class Reader:
         if text:
             is_answer = not self._calls and self._ask.purpose != "choose"
             outputs.append(Step("answer" if is_answer else "remark", branch, text))
-        for call in self._calls:
-            data = {"opaque": call.opaque} if call.opaque else {}
-            outputs.append(Step("tool_call", branch, call.arguments, call.name, call.id, data))
+        outputs += [call.as_step(branch) for call in self._calls]
         if not (self._closed or outputs):
             return []
         details = self._details(len(thinking), text) | timings

@@ -15,6 +15,9 @@ _OPENER = re.compile("|".join(_OPENERS), _FLAGS)
 _ANY_CLOSER = re.compile(rf"(?<!`)(?:{'|'.join(_CLOSERS)})", _FLAGS)
 _CLOSER_OF = {f"<{name}>": re.compile(rf"(?<!`)</{name}>", _FLAGS) for name in NAMES}
 _IN_A_SENTENCE = re.compile(r"[ ,.:;)'\"`]")
+_SENTENCE_GOES_ON = re.compile(r" +[a-z(]|[,.:;)\]/'\"`]")
+_SENTENCE_ENDS = tuple(".!?…。")
+_SLICE = 16_384  # Each block copies the text that follows it, so a long text is read in slices.
 
 
 class Piece(NamedTuple):
@@ -33,11 +36,17 @@ def starts_inside_block(text: str) -> bool:
     before, after = text[: closer.start()], text[closer.end() :]
     if _OPENER.search(before) or before.count("```") % 2:
         return False
-    if not before.strip() or before.endswith("\n"):
+    if before.endswith("\n"):
         return True
-    if before[-1] in "\"'(“‘" or not after.strip():  # noqa: RUF001
+    if before.rpartition("\n")[2].count("`") % 2 or _SENTENCE_GOES_ON.match(after):
         return False
-    return after.startswith(("\n", "\r\n")) or not (before[-1] == " " or after[0] in ",.;:)")
+    if not before.strip():
+        return True
+    if not after.strip():
+        return False
+    if before.rstrip().endswith(_SENTENCE_ENDS) or before[-1].isalnum():
+        return True
+    return before[-1] != " " and after[0] in "\r\n"
 
 
 class TagSplitter:
@@ -55,14 +64,16 @@ class TagSplitter:
         self._unread = ""
         self._closer = _ANY_CLOSER
         self._opener = ""
-        self._held: list[str] = []  # thinking of this block that has not been passed on
+        self._held: list[str] = []  # of this block, or the blanks before it: not passed on yet
         self._previous = ""  # the block's last character so far
         self._spoke = False  # some of this block has been passed on
-        self._after_block = False
 
     def feed(self, text: str) -> list[Piece]:
         if self._state == "answer":
             return [Piece("answer", text)] if text else []
+        if len(text) > _SLICE:
+            slices = (text[start : start + _SLICE] for start in range(0, len(text), _SLICE))
+            return [piece for each in slices for piece in self.feed(each)]
         self._unread += text
         pieces: list[Piece] = []
         while self._start(pieces) if self._state == "start" else self._block(pieces):
@@ -74,8 +85,9 @@ class TagSplitter:
         rest = "".join(self._held) + self._unread
         self._held, self._unread = [], ""
         if self._state == "start" and not (self._template_opened and not self.has_thought):
-            rest = rest.lstrip() if self._after_block else rest
+            rest = rest.lstrip() if self.has_thought else rest
             return [Piece("answer", rest)] if rest else []
+        rest = rest.lstrip() if self._state == "start" else rest
         mentioned = not self._opener or _IN_A_SENTENCE.match(rest)
         if self.has_thought and mentioned and not cut_off:
             return [Piece("answer", self._opener + rest)] if self._opener or rest else []
@@ -85,11 +97,14 @@ class TagSplitter:
     def _start(self, pieces: list[Piece]) -> bool:
         """Look for an opening tag. Returns whether there is more to do."""
         text = self._unread.lstrip()
+        self._held.append(self._unread.removesuffix(text))
+        self._unread = text
         opener = _OPENER.match(text)
         if not opener and any(tag.startswith(text[:_LONGEST].lower()) for tag in _OPENERS):
             return False
+        blanks, self._held = "".join(self._held), []
         if not opener and not self._template_opened:
-            pieces.append(Piece("answer", text if self._after_block else self._unread))
+            pieces.append(Piece("answer", text if self.has_thought else blanks + text))
             self._state, self._unread = "answer", ""
             return False
         self._opener = opener[0] if opener else ""
@@ -116,7 +131,7 @@ class TagSplitter:
         if self.has_thought and (whole := "".join(self._held).strip()):
             pieces.append(Piece("thinking", f"\n\n{whole}"))
         self._state, self._held, self._opener = "start", [], ""
-        self.has_thought = self._after_block = True
+        self.has_thought = True
         return True
 
     def _release(self, thought: str) -> Piece:

@@ -7,11 +7,10 @@
 from dataclasses import dataclass
 
 from sotto_app.core.actions import Ask
+from sotto_app.core.outgoing.refusals import HEADROOM
 from sotto_app.core.plan import Plan
 from sotto_app.core.profiles import Profile
 from sotto_app.core.thinking import ALLOWANCE, NATIVE, NATIVE_ALLOWANCE_FACTOR
-
-HEADROOM = "room for thinking in max_tokens"  # its name among the additions
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,6 +1,7 @@
 """Tools for a model that has none: described in the prompt, and called through a JSON schema."""
 
 import json
+from itertools import groupby
 
 from sotto_app.core.messages import Json, Message, parse_json, text_of, with_text
 from sotto_app.core.plan import Plan, tool_name
@@ -42,17 +43,20 @@ def just_answered(body: Json) -> tuple[Json, ...]:
 def _as_plain_chat(messages: list[Message], plan: Plan) -> list[Message]:
     plain: list[Message] = []
     names: dict[str, str] = {}
-    for message in messages:
-        if calls := message.get("tool_calls"):
-            names = {call["id"]: tool_name(call) for call in calls}
-            plain.append({"role": "assistant", "content": "\n".join(map(_call_text, calls))})
-        elif message["role"] == "tool":
-            name = names.get(message["tool_call_id"], "")
-            text = plan.prompts.tool_result.format(name=name, result=text_of(message))
-            if not plain or plain[-1]["role"] != "user":
-                plain.append({"role": "user", "content": ""})
-            plain[-1] = with_text(plain[-1], text)
-        else:
+    for are_results, group in groupby(messages, lambda message: message["role"] == "tool"):
+        if are_results:
+            results = (
+                plan.prompts.tool_result.format(
+                    name=names.get(message["tool_call_id"], ""), result=text_of(message)
+                )
+                for message in group
+            )
+            plain.append({"role": "user", "content": "\n\n".join(results)})
+            continue
+        for message in group:
+            if calls := message.get("tool_calls"):
+                names = {call["id"]: tool_name(call) for call in calls}
+                message = {"role": "assistant", "content": "\n".join(map(_call_text, calls))}
             plain.append(message)
     return plain
 

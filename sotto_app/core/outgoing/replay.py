@@ -5,13 +5,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from sotto_app.core.messages import Json, Message, parse_json, text_of
+from sotto_app.core.outgoing.refusals import REPLAY
 from sotto_app.core.plan import Plan
 from sotto_app.core.profiles import Profile
 from sotto_app.core.rounds import SHORTENED_CHARACTERS
 from sotto_app.core.thinking import NATIVE
 from sotto_app.core.turns import Call, Turn, thinking_of
 
-REPLAY = "the earlier reasoning"  # its name among the additions that an upstream may refuse
 REASONING_ITEMS = "reasoning_items"  # opaque data from an upstream's Responses API
 
 # Of what a client echoes, these go upstream. SDKs add others, which strict servers refuse.
@@ -40,16 +40,21 @@ class Replayer:
     def rounds(self, turns: Sequence[Turn], shortened_before: int = 0) -> list[Message]:
         """Each turn that called tools, followed by the results that Sotto has for them."""
         messages: list[Message] = []
-        start = 0
+        start, terms = 0, (self.profile, self.strategy, self.dropped, shortened_before)
         for end, turn in enumerate(turns, 1):
             if turn.calls:
-                own = turn.data["provider"] == self.profile.provider
-                calls = [_sound(c.as_openai()) | (c.opaque if own else {}) for c in turn.calls]
-                message = {"role": "assistant", "content": turn.text or None, "tool_calls": calls}
-                messages.append(self._with_reasoning(message, thinking_of(turns[start:end]), turn))
-                messages += self._results(turn.calls, shortened_before)
+                if turn.written[0] != terms:
+                    called = self._called(turn, thinking_of(turns[start:end]))
+                    turn.written = terms, [called, *self._results(turn.calls, shortened_before)]
+                messages += turn.written[1]
                 start = end
         return messages
+
+    def _called(self, turn: Turn, thinking: str) -> Message:
+        own = turn.data["provider"] == self.profile.provider
+        calls = [_sound(call.as_openai()) | (call.opaque if own else {}) for call in turn.calls]
+        message = {"role": "assistant", "content": turn.text or None, "tool_calls": calls}
+        return self._with_reasoning(message, thinking, turn)
 
     def _results(self, calls: list[Call], shortened_before: int) -> Iterator[Message]:
         for call in calls:

@@ -1,16 +1,15 @@
 """The request for one model call: its parameters, in the words of the target's provider."""
 
-import re
 from dataclasses import dataclass
 
 from sotto_app.core.actions import Ask
-from sotto_app.core.errors import Problem
 from sotto_app.core.messages import Json
-from sotto_app.core.outgoing.caps import HEADROOM, Caps, caps_for
+from sotto_app.core.outgoing.caps import Caps, caps_for
 from sotto_app.core.outgoing.prompted_tools import just_answered, with_prompted_tools
-from sotto_app.core.outgoing.replay import REASONING_ITEMS, REPLAY
+from sotto_app.core.outgoing.refusals import CAP_NAME, HEADROOM, REPLAY, SYSTEM_ROLE
+from sotto_app.core.outgoing.replay import REASONING_ITEMS
 from sotto_app.core.outgoing.responses_api import as_responses_body
-from sotto_app.core.outgoing.transcript import transcript
+from sotto_app.core.outgoing.transcript import transcript, without_system_role
 from sotto_app.core.plan import Plan, Target, tool_name
 from sotto_app.core.profiles import Profile
 from sotto_app.core.thinking import NATIVE, wants_json
@@ -23,12 +22,6 @@ ANSWER_FIELDS = (
 )
 TOOL_FIELDS = ("tool_choice", "parallel_tool_calls")
 CAP_FIELDS = ("max_tokens", "max_completion_tokens")
-
-_BLAMES = {
-    HEADROOM: r"max_(\w+_)?tokens|context|output tokens",
-    REPLAY: r"reasoning_content|reasoning_details|messages\b.*\breasoning",
-}
-_OVERFLOW = re.compile(r"context.{0,12}(length|size|window)|too long|too many tokens", re.I)
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,24 +42,6 @@ class UpstreamRequest:
     def streamed(self) -> bool:
         return bool(self.body.get("stream"))
 
-    def blame(self, problem: Problem) -> str | None:
-        """The addition of Sotto's that a refusal is about, if it is about one."""
-        if problem.status not in (400, 422):
-            return None
-        complaint = f"{problem.param} {problem.message}"
-        for name in self.added:
-            switch = name != "stream_options" and name not in _BLAMES
-            pattern = _BLAMES.get(name) or rf"\b{re.escape(name)}\b"
-            if re.search(pattern, complaint) or (switch and "support thinking" in complaint):
-                return name
-        return None
-
-
-def overflows(problem: Problem) -> bool:
-    """Whether a refusal says that the request outgrew the model's context."""
-    complaint = f"{problem.code} {problem.message}"
-    return problem.status in (400, 413, 422) and bool(_OVERFLOW.search(complaint))
-
 
 def request_for(plan: Plan, ask: Ask, target: Target) -> UpstreamRequest:
     profile, strategy = target.profile, plan.strategy_for(target)
@@ -85,24 +60,26 @@ def request_for(plan: Plan, ask: Ask, target: Target) -> UpstreamRequest:
     if ask.branch and type(body.get("seed")) is int:
         body["seed"] += ask.branch  # With one seed, every sample or choice would be the same.
     if caps.sent:
-        body[profile.max_tokens_field] = caps.sent
-    added = [HEADROOM] * caps.has_headroom + [REPLAY] * _replays(ask, plan) + list(switches)
+        name = "max_completion_tokens" if CAP_NAME in ask.dropped else profile.max_tokens_field
+        body[name] = caps.sent
     if plan.is_live:
         body["stream"] = True
         if "stream_options" not in ask.dropped:
             body["stream_options"] = {"include_usage": True}
-            added.append("stream_options")
     prompted_tools = profile.tools == "prompted" and bool(plan.tools)
     answered = just_answered(body) if prompted_tools else ()
     if prompted_tools:
         body = with_prompted_tools(body, plan, answers)
+    if not profile.system_role or SYSTEM_ROLE in ask.dropped:
+        body["messages"] = without_system_role(body["messages"])
+    added = (*_additions(plan, body, caps), *switches)
     reasoning = natively or (profile.strategy in NATIVE and not profile.off)
     path, body = _in_dialect(body, profile, reasoning)
     return UpstreamRequest(
         path,
         body,
         strategy,
-        tuple(added),
+        tuple(name for name in added if name not in ask.dropped),
         stops=_stops(plan) if answers else (),
         answer_tokens=caps.answer,
         expects_json=answers and wants_json(plan.parameters),
@@ -111,8 +88,15 @@ def request_for(plan: Plan, ask: Ask, target: Target) -> UpstreamRequest:
     )
 
 
-def _replays(ask: Ask, plan: Plan) -> bool:
-    return REPLAY not in ask.dropped and bool(plan.tools or plan.earlier)
+def _additions(plan: Plan, body: Json, caps: Caps) -> list[str]:
+    made = {
+        CAP_NAME: "max_tokens" in body,
+        HEADROOM: caps.has_headroom,
+        REPLAY: plan.tools or plan.earlier,
+        SYSTEM_ROLE: body["messages"][0]["role"] == "system",
+        "stream_options": plan.is_live,
+    }
+    return [name for name, is_made in made.items() if is_made]
 
 
 def _reasons_natively(plan: Plan, ask: Ask, profile: Profile, strategy: str) -> bool:
@@ -188,6 +172,8 @@ def _in_dialect(body: Json, profile: Profile, reasoning: bool) -> tuple[str, Jso
     if profile.api == "responses" or with_tools:
         return "/responses", as_responses_body(body, reasoning)
     if profile.api != "chat":
-        for message in body["messages"]:
-            message.pop(REASONING_ITEMS, None)
+        body["messages"] = [
+            {name: m[name] for name in m if name != REASONING_ITEMS} if REASONING_ITEMS in m else m
+            for m in body["messages"]
+        ]
     return "/chat/completions", body

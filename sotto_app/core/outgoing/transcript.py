@@ -7,6 +7,7 @@ Only the closing instruction, added to the last message, comes and goes.
 
 import json
 from collections.abc import Iterator, Sequence
+from itertools import groupby
 
 from sotto_app.core.actions import Ask
 from sotto_app.core.messages import INSTRUCTION_ROLES, Json, Message, text_of, with_text
@@ -77,26 +78,38 @@ def _placed_in_line(messages: list[Message], profile: Profile) -> list[Message]:
 
     Where the provider takes none, they join a neighbouring message, so that roles still alternate.
     """
+    if profile.late_instructions:
+        return [m | {"role": "system"} if m["role"] == "developer" else m for m in messages]
     placed: list[Message] = []
-    waiting: list[str] = []
-    for message in messages:
-        if message["role"] not in INSTRUCTION_ROLES:
-            if waiting and message["role"] == "user":
-                message, waiting = with_text(message, "\n\n".join(waiting)), []
-            placed += _as_user(waiting)
-            placed.append(message)
-            waiting = []
-        elif profile.late_instructions:
-            placed.append({**message, "role": "system"})
+    waiting = ""
+    for instructs, group in groupby(messages, lambda m: m["role"] in INSTRUCTION_ROLES):
+        if not instructs:
+            placed += _led_by(waiting, list(group))
+            waiting = ""
         elif placed[-1]["role"] == "assistant":
-            waiting.append(text_of(message))
+            waiting = "\n\n".join(map(text_of, group))
         else:
-            placed[-1] = with_text(placed[-1], text_of(message))
-    return placed + _as_user(waiting)
+            placed[-1] = with_text(placed[-1], "\n\n".join(map(text_of, group)))
+    return placed + _led_by(waiting, [])
 
 
-def _as_user(texts: list[str]) -> list[Message]:
-    return [{"role": "user", "content": "\n\n".join(texts)}] if texts else []
+def without_system_role(messages: list[Message]) -> list[Message]:
+    first, *rest = messages
+    return _led_by(text_of(first), rest) if first["role"] == "system" else messages
+
+
+def _led_by(instruction: str, messages: list[Message]) -> list[Message]:
+    """The messages, with the instruction in the user's voice at their start."""
+    if not instruction:
+        return messages
+    if not messages or messages[0]["role"] != "user":
+        return [{"role": "user", "content": instruction}, *messages]
+    content = messages[0]["content"]
+    if isinstance(content, list):
+        content = [{"type": "text", "text": instruction}, *content]
+    else:
+        content = f"{instruction}\n\n{content}"
+    return [messages[0] | {"content": content}, *messages[1:]]
 
 
 def _closing(plan: Plan, ask: Ask, profile: Profile) -> str:

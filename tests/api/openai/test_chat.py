@@ -65,8 +65,12 @@ def test_each_of_n_choices_has_its_own_thinking(sotto, upstream):
     assert answer.usage["prompt_tokens"] == 60
 
 
-def test_the_sdk_assembles_a_stream_of_several_choices(sotto):
-    with sotto.sdk().chat.completions.stream(model="m", messages=[user("Hi")], n=2) as chunks:
+def test_the_sdk_assembles_several_choices_whichever_speaks_first(sotto, upstream):
+    reply = "<thinking>Let me see.</thinking>The answer is four."
+    upstream.script = lambda body: Say(reply, delay=0.1 * (body["seed"] == 0))
+    with sotto.sdk().chat.completions.stream(
+        model="m", messages=[user("Hi")], n=2, seed=0
+    ) as chunks:
         choices = chunks.get_final_completion().choices
     assert [choice.message.content for choice in choices] == ["The answer is four."] * 2
 
