@@ -13,6 +13,8 @@ import subprocess
 import sys
 from contextlib import closing
 
+import psycopg
+
 from benchmarks.speed.calls import Call, history
 from benchmarks.speed.loads import Cost, repeat
 from benchmarks.speed.servers import Bench, Server
@@ -21,6 +23,7 @@ from tests.support.client import user
 from tests.support.environment import clean_environment
 
 ROUNDS = 7
+TURNS = 200
 
 
 def in_turn(loads: dict[str, tuple[Server, Call]], at_once: int = 1) -> dict[str, Cost]:
@@ -52,22 +55,30 @@ def size(bench: Bench) -> None:
 
 
 def disk(bench: Bench) -> None:
-    """A run's fixed cost is what a one-word request adds."""
-    server, chance = bench.sotto(), random.Random(0)
+    """A run's fixed cost is what a small request adds. The search index is counted."""
+    for database, variables in (("SQLite", dict), ("PostgreSQL", bench.postgres_and_redis)):
+        server = bench.sotto(**variables())
+        empty = bytes_stored(server)
+        repeat(server, Call(), at_once=8, most=2000)
+        start = bytes_stored(server)
+        fixed, text = (start - empty) / 2000, converse(server, TURNS)
+        grown = bytes_stored(server) - start
+        print(f"\nOn {database}, a small run takes {fixed:,.0f} bytes.")
+        print(f"{TURNS} turns of {text:,} bytes of text take {grown:,}: {grown / text:.2f} times,")
+        print(f"or {(grown - TURNS * fixed) / text:.2f} times plus that cost for each run.")
+
+
+def converse(server: Server, turns: int) -> int:
+    """The size of its text. Few words repeat within a turn, which is hard on the search index."""
+    chance, messages, text = random.Random(0), [], 0
     words = ["".join(chance.choices(string.ascii_lowercase, k=n % 9 + 2)) for n in range(3000)]
-    start = bytes_stored(server)
-    repeat(server, Call(), most=2000)
-    fixed = bytes_stored(server) - start
-    start, messages, text = start + fixed, [], 0
     with server.client() as client:
-        for _ in range(200):
+        for _ in range(turns):
             messages.append(user(" ".join(chance.choices(words, k=300))))
             answer = client.chat(messages, model=INSTANT.model)
             text += len(messages[-1]["content"] + answer.reasoning + answer.content)
             messages.append(answer.message)
-    grown = bytes_stored(server) - start
-    print(f"\nA small run takes {fixed / 2000:,.0f} bytes, search index included.")
-    print(f"200 turns of {text:,} bytes of text take {grown:,}, or {grown / text:.2f} times that.")
+    return text
 
 
 def bytes_stored(server: Server) -> int:
@@ -75,8 +86,13 @@ def bytes_stored(server: Server) -> int:
     with server.client() as client:
         client.get("/api/runs/?search=anything").raise_for_status()
     assert server.site
-    with closing(sqlite3.connect(server.site.folder / "data" / "sotto.sqlite3")) as database:
+    if url := server.site.variables.get("DATABASE_URL"):
+        database = psycopg.connect(url)
+        query = "SELECT pg_database_size(current_database())"
+    else:
+        database = sqlite3.connect(server.site.folder / "data" / "sotto.sqlite3")
         query = "SELECT page_count * page_size FROM pragma_page_count, pragma_page_size"
+    with closing(database):
         return database.execute(query).fetchone()[0]
 
 

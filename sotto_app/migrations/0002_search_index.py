@@ -16,17 +16,22 @@ CREATE = {
         "CREATE TEXT SEARCH DICTIONARY sotto_stem (TEMPLATE = snowball, Language = english)",
         "CREATE TEXT SEARCH CONFIGURATION sotto (COPY = english)",
         "ALTER TEXT SEARCH CONFIGURATION sotto ALTER MAPPING REPLACE english_stem WITH sotto_stem",
-        "ALTER TABLE sotto_app_searchentry ADD COLUMN words tsvector",
+        # GIN needs a stored value. As text, a run's stems take 30% less than as a tsvector.
+        'ALTER TABLE sotto_app_searchentry ADD COLUMN stems text COLLATE "C"',
         # Every search reads the whole pending list, so it is kept short.
-        """CREATE INDEX search_by_word ON sotto_app_searchentry USING gin (words)
-            WITH (gin_pending_list_limit = 128)""",
+        """CREATE INDEX search_by_word ON sotto_app_searchentry
+            USING gin (string_to_array(stems, ' ')) WITH (gin_pending_list_limit = 128)""",
+        # Django doubles each index of a text column, for LIKE. A digest is only ever matched whole.
+        """DROP INDEX IF EXISTS
+            sotto_app_message_id_2c360b01_like, sotto_app_message_parent_id_8794f2d8_like,
+            sotto_app_run_last_message_id_2259c69e_like, sotto_app_run_setup_id_2bedb7fd_like""",
     ],
 }
 
 DROP = {
     "sqlite": ["DROP TABLE sotto_app_search"],
     "postgresql": [
-        "ALTER TABLE sotto_app_searchentry DROP COLUMN words",
+        "ALTER TABLE sotto_app_searchentry DROP COLUMN stems",
         "DROP TEXT SEARCH CONFIGURATION sotto",
         "DROP TEXT SEARCH DICTIONARY sotto_stem",
     ],

@@ -48,6 +48,9 @@ _MESSAGES = """
 """
 _IS_NEW = "(SELECT 1 FROM sotto_app_run WHERE last_message_id = message.id LIMIT 1) IS NULL"
 _WAS_NEW = "walk.depth < (SELECT messages FROM sotto_app_searchentry WHERE run_id = walk.run_id)"
+_HAS_STEMS = """
+    string_to_array(stems, ' ') @> NULLIF(tsvector_to_array(to_tsvector('sotto', %s)), '{}')
+"""
 
 
 class Document(NamedTuple):
@@ -104,8 +107,9 @@ def add(documents: Mapping[UUID, Document]) -> None:
     """Call this in a transaction. Entries are numbered in the order given."""
     if connection.vendor == "postgresql":
         statement = """
-            INSERT INTO sotto_app_searchentry (run_id, words, messages)
-            SELECT id, strip(to_tsvector('sotto', words)), messages
+            INSERT INTO sotto_app_searchentry (run_id, messages, stems)
+            SELECT id, messages,
+                array_to_string(tsvector_to_array(to_tsvector('sotto', words)), ' ')
             FROM unnest(%s::uuid[], %s::text[], %s::int[]) AS new(id, words, messages)
         """
         with connection.cursor() as cursor:
@@ -136,9 +140,7 @@ def _write_to_fts(command: str | None, documents: Mapping[UUID, Document]) -> No
 def entries_with(words: list[str], first: int, last: int) -> QuerySet[SearchEntry]:
     """Those of the entries numbered `first` to `last` that have all the words."""
     if connection.vendor == "postgresql":
-        has_words = RawSQL(
-            "words @@ plainto_tsquery('sotto', %s)", [" ".join(words)], BooleanField()
-        )
+        has_words = RawSQL(_HAS_STEMS, [" ".join(words)], BooleanField())
         return SearchEntry.objects.filter(has_words, id__range=(first, last))
     statement = "SELECT rowid FROM sotto_app_search(%s) WHERE rowid BETWEEN %s AND %s"
     query = " ".join(f'"{word}"' for word in words)
