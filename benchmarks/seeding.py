@@ -86,7 +86,7 @@ def _add_run(rows, chance, moment, is_rare, key_id, setups):
     from sotto_app import models
     from sotto_app.core.steps import Step
     from sotto_app.runtime import codec
-    from sotto_app.services.runs.store import step_row
+    from sotto_app.services.runs.change import step_row
 
     def pick(names):
         return "rare" if is_rare else chance.choice(names)

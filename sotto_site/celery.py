@@ -11,7 +11,7 @@ from celery import Celery
 from django.conf import settings
 from kombu.transport import filesystem
 
-CONNECT_SECONDS = 2
+from sotto_app.services.runs.queue import CONNECT_SECONDS
 
 
 class FilesystemTransport(filesystem.Transport):

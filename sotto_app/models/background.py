@@ -35,7 +35,12 @@ class WebhookDelivery(models.Model):
         ]
 
     def __str__(self) -> str:
-        return str(self.run_id)
+        if self.delivered_at:
+            return "Delivered."
+        if not self.attempts:
+            return "Waiting for a worker to send it."
+        outlook = f"The next is at {self.due_at:%H:%M} UTC." if self.due_at else "It was the last."
+        return f"Attempt {self.attempts} failed. {self.error} {outlook}"
 
 
 class IdempotencyKey(models.Model):

@@ -91,3 +91,8 @@ def _check_storable(value: object) -> None:
         raise ValidationError("NaN and half a surrogate pair cannot be stored.") from None
     if _ESCAPED_NUL.search(text):
         raise ValidationError("NUL cannot be stored.")
+
+
+def faults_in(error: ValidationError) -> str:
+    """What `clean_fields` found, on one line."""
+    return " ".join(f"{name}: {' '.join(texts)}" for name, texts in error.message_dict.items())

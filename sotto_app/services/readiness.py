@@ -5,8 +5,8 @@ from collections.abc import Awaitable
 
 from sotto_app.models import Revision
 from sotto_app.services import database
+from sotto_app.services.runs.queue import broker_problem
 from sotto_app.services.runs.writer import writer
-from sotto_app.services.workers.health import broker_problem
 
 PATIENCE_SECONDS = 2
 

@@ -14,6 +14,7 @@ from sotto_app.core.providers import profile_for, provider_of
 from sotto_app.core.thinking import read_thinking
 from sotto_app.models import Model, Upstream
 from sotto_app.models.fields import UnreadableSecret, unseal
+from sotto_app.models.validators import faults_in
 from sotto_app.runtime import demo
 from sotto_app.runtime.endpoint import Endpoint
 from sotto_app.services.cache import Cached
@@ -97,7 +98,7 @@ def _load() -> Catalog:
         except UnreadableSecret as error:
             unusable[upstream.name] = str(error)
         except ValidationError as error:
-            unusable[upstream.name] = _faults(error)
+            unusable[upstream.name] = faults_in(error)
     models = {}
     if url := settings.UPSTREAM_BASE_URL:
         key, timeout = settings.UPSTREAM_API_KEY, settings.UPSTREAM_TIMEOUT_SECONDS
@@ -118,16 +119,12 @@ def _endpoint(upstream: Upstream) -> Endpoint:
     return Endpoint(upstream.name, upstream.base_url, key, timeout, upstream.retries)
 
 
-def _faults(error: ValidationError) -> str:
-    return " ".join(f"{name}: {' '.join(texts)}" for name, texts in error.message_dict.items())
-
-
 def public_model(model: Model) -> PublicModel:
     """A row that was written by hand, or under other settings, fails only its own requests."""
     try:
         model.clean_fields()
     except ValidationError as error:
-        return PublicModel(model.name, (), fault=_faults(error))
+        return PublicModel(model.name, (), fault=faults_in(error))
     ways = _ways(model) if model.enabled else ()
     return PublicModel(
         model.name,

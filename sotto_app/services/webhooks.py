@@ -27,6 +27,7 @@ logger = logging.getLogger(__name__)
 
 SECRET_PREFIX = "whsec_"
 TIMEOUT_SECONDS = 10
+MOST_SHOWN = 10
 RETRY_SECONDS = (1, 4, 15, 60, 300, 1800, 2 * 3600, 6 * 3600, 16 * 3600)
 
 
@@ -49,6 +50,12 @@ def schedule(ended: Sequence[tuple[UUID, int | None]]) -> None:
             for run_id, key_id in ended
             if key_id in listening
         )
+
+
+def undelivered(key: ApiKey) -> list[WebhookDelivery]:
+    """The key's latest calls that have failed so far."""
+    failing = WebhookDelivery.objects.filter(run__key=key, delivered_at=None).exclude(error="")
+    return list(failing.order_by("-created_at")[:MOST_SHOWN])
 
 
 def take_due(most: int) -> list[WebhookDelivery]:

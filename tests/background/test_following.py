@@ -12,7 +12,7 @@ from tests.support.upstream import Say, call
 
 
 async def followed(run_id, position=0):
-    return [step async for news in background.follow(run_id, position) for step in news.steps]
+    return [step async for news in following.follow(run_id, position) for step in news.steps]
 
 
 def test_followers_get_each_step_once_from_wherever_they_start(sotto, upstream, tool, new_worker):
@@ -31,7 +31,7 @@ def test_followers_get_each_step_once_from_wherever_they_start(sotto, upstream, 
 
 def test_many_followers_share_one_query(sotto, monkeypatch):
     async def wait_and_cancel():
-        followers = [background.follow(run_id) for _ in range(50)]
+        followers = [following.follow(run_id) for _ in range(50)]
         await asyncio.gather(*map(anext, followers))
         await database.in_thread(background.cancel, run_id)
         monkeypatch.setattr(following, "_states", lambda ids: asked.append(ids) or states(ids))
@@ -44,7 +44,7 @@ def test_many_followers_share_one_query(sotto, monkeypatch):
 
 def test_a_follower_is_told_when_its_run_is_deleted(sotto):
     async def follow_and_delete():
-        async for _ in background.follow(run_id):
+        async for _ in following.follow(run_id):
             await database.in_thread(Run.objects.all().delete)
 
     run_id = queue(sotto)

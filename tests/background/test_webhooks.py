@@ -72,6 +72,14 @@ def test_a_refused_call_is_repeated_for_a_while_with_the_same_id(
     assert len({seen.headers["webhook-id"] for seen in receiver.seen}) == 1
 
 
+def test_a_failed_call_shows_on_its_keys_page_and_its_runs(owner, receiver, worker, admin_client):
+    receiver.will(Raw({}, status=500))
+    run = reaches(queue(owner), "completed")
+    eventually(WebhookDelivery.objects.exclude(error="").exists)
+    for page in (f"apikey/{run.key_id}/change", f"run/{run.id}"):
+        assert "answered with HTTP 500" in admin_client.get(f"/admin/sotto_app/{page}/").text
+
+
 def test_a_call_that_a_dead_worker_had_taken_falls_due_again(owner, receiver, new_worker):
     owner.post(f"/api/runs/{queue(owner)}/cancel/")
     assert len(webhooks.take_due(10)) == 1 and not webhooks.take_due(10)

@@ -111,6 +111,13 @@ class KeyAdmin(ModelAdmin):
         budget = "" if key.monthly_budget is None else f" of ${key.monthly_budget:,.2f}"
         return f"${key.spent_this_month:,.2f}{budget}"
 
+    def render_change_form(
+        self, request: HttpRequest, context: dict[str, Any], *args: Any, **kwargs: Any
+    ) -> Any:
+        if (key := context["original"]) and key.webhook_url:
+            context["undelivered"] = webhooks.undelivered(key)
+        return super().render_change_form(request, context, *args, **kwargs)
+
     def save_model(self, request: HttpRequest, obj: Any, form: Any, change: bool) -> None:
         obj.webhook_secret = webhooks.new_secret(obj, form.cleaned_data["renew_webhook_secret"])
         if change:

@@ -6,6 +6,7 @@ from django.core.exceptions import ValidationError
 from django.core.management import BaseCommand, CommandError, call_command
 
 from sotto_app.models import ApiKey
+from sotto_app.models.validators import faults_in
 from sotto_app.services import keys, webhooks
 from sotto_app.services.key_usage import keys_with_spending
 
@@ -54,8 +55,7 @@ class Command(BaseCommand):
         try:
             key.clean_fields()
         except ValidationError as error:
-            faults = (f"{name}: {' '.join(texts)}" for name, texts in error.message_dict.items())
-            raise CommandError(" ".join(faults)) from None
+            raise CommandError(faults_in(error)) from None
         if signing := webhooks.new_secret(key):
             self.stderr.write(f"Webhooks are signed with {signing}", style_func=str)
         self.stdout.write(keys.issue(key))  # alone on standard output, so that $(...) gets it

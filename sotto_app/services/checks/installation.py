@@ -10,6 +10,7 @@ from django.db.migrations.executor import MigrationExecutor
 
 from sotto_app.services.checks.findings import Finding
 from sotto_app.services.checks.upstreams import check_upstreams
+from sotto_app.services.runs.queue import broker_problem
 from sotto_app.services.skills.trials import matcher_status
 from sotto_app.services.tools.health import check_tools
 from sotto_app.services.workers import health
@@ -59,7 +60,7 @@ def _disk() -> Finding:
 
 
 def _broker() -> Finding:
-    if problem := health.broker_problem():
+    if problem := broker_problem():
         fix = "Start Redis, or correct REDIS_URL." if settings.REDIS_URL else "Make it writable."
         return Finding("fault", "Broker", problem, fix)
     kind = "Redis answers." if settings.REDIS_URL else "Files in SOTTO_DATA_DIR, for one machine."

@@ -1,6 +1,5 @@
 """Checking a model on each of its routes, and saving the settings that fit it."""
 
-import asyncio
 from dataclasses import dataclass, replace
 
 from django.db import transaction
@@ -73,14 +72,7 @@ def check_model(name: str) -> ModelReport:
     """Makes up to seven short calls on each route. Raises SottoError if it has no route."""
     known = catalog.now()
     targets = [way.target for way in known.model(name, Caller()).ways]
-
-    async def every_route() -> list[RouteReport]:
-        try:
-            return await asyncio.gather(*(_check_route(known, target) for target in targets))
-        finally:
-            await upstreams.close()
-
-    return ModelReport(tuple(asyncio.run(every_route())))
+    return ModelReport(tuple(upstreams.wait_for_all(_check_route(known, t) for t in targets)))
 
 
 async def _check_route(known: Catalog, target: Target) -> RouteReport:

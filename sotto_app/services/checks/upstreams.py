@@ -1,15 +1,12 @@
 """Whether each upstream answers and takes its key, found out without spending a token."""
 
-import asyncio
 from dataclasses import replace
 
-from sotto_app.core.errors import Problem, UpstreamError
-from sotto_app.core.incoming.failures import upstream_error
-from sotto_app.core.messages import Json
+from sotto_app.core.errors import Problem
 from sotto_app.core.plan import Target
 from sotto_app.core.providers import profile_for
 from sotto_app.models import Model, Upstream
-from sotto_app.runtime.upstream import Endpoint
+from sotto_app.runtime.endpoint import Endpoint
 from sotto_app.services import upstreams
 from sotto_app.services.checks.findings import Finding
 from sotto_app.services.routing import DEFAULT_UPSTREAM, Catalog, catalog, default_target
@@ -32,14 +29,8 @@ def check_upstreams() -> list[Finding]:
     }
     if DEFAULT_UPSTREAM in known.endpoints:
         targets[DEFAULT_UPSTREAM] = default_target("none")
-
-    async def side_by_side() -> list[Finding]:
-        try:
-            return await asyncio.gather(*(_check(known, target) for target in targets.values()))
-        finally:
-            await upstreams.close()
-
-    return findings + asyncio.run(side_by_side()) + _unserved_models(known)
+    answers = upstreams.wait_for_all(_check(known, target) for target in targets.values())
+    return findings + answers + _unserved_models(known)
 
 
 def _unserved_models(known: Catalog) -> list[Finding]:
@@ -57,13 +48,14 @@ def _unserved_models(known: Catalog) -> list[Finding]:
 async def _check(known: Catalog, target: Target) -> Finding:
     subject = f"Upstream {target.upstream}"
     endpoint = replace(known.endpoints[target.upstream], timeout=WAIT_SECONDS)
-    listing = await _ask(endpoint, target, "/models", None)
+    listing = await upstreams.list_models(endpoint, target)
     if not isinstance(listing, Problem):
         return _from_listing(subject, known, target, listing)
     problem = listing
     if problem.code not in ("upstream_unreachable", "upstream_timeout"):
         # Some list no models, or not to this key. A refusal of an empty chat shows as much.
-        reply = await _ask(endpoint, target, "/chat/completions", {"model": "none", "messages": []})
+        empty = {"model": "none", "messages": []}
+        reply = await upstreams.ask(endpoint, target, "/chat/completions", empty)
         if not isinstance(reply, Problem) or _is_about_request(reply):
             return Finding("ok", subject, "It answers, but does not list its models.")
         problem = reply
@@ -71,23 +63,12 @@ async def _check(known: Catalog, target: Target) -> Finding:
     return Finding("warning" if problem.status == 429 else "fault", subject, detail, fix)
 
 
-async def _ask(endpoint: Endpoint, target: Target, path: str, body: Json | None) -> Json | Problem:
-    replies = upstreams.client().send(endpoint, target, path, body)
-    try:
-        reply = next(iter([payload async for payloads in replies for payload in payloads]), {})
-    except UpstreamError as error:
-        return error.problem
-    return upstream_error(reply).problem if reply.get("error") else reply
-
-
 def _is_about_request(problem: Problem) -> bool:
     no_such_model = problem.code in ("model_not_found", "DeploymentNotFound")
     return no_such_model or problem.status in (400, 422)
 
 
-def _from_listing(subject: str, known: Catalog, target: Target, listing: Json) -> Finding:
-    entries = listing["data"] if isinstance(listing.get("data"), list) else []
-    ids = [str(entry.get("id")) for entry in entries if isinstance(entry, dict)]
+def _from_listing(subject: str, known: Catalog, target: Target, ids: list[str]) -> Finding:
     listed = {*ids, *(id.removeprefix("models/").removesuffix(":latest") for id in ids)}
     routes = (way.target for model in known.models.values() for way in model.ways)
     absent = {each.model for each in routes if each.upstream == target.upstream} - listed

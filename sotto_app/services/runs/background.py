@@ -1,7 +1,4 @@
-"""Runs that no client waits for: queueing one, cancelling one, and following one.
-
-`enqueue` and `cancel` query the database. On an event loop, pass them to `database.in_thread`.
-"""
+"""Runs that no client waits for: queueing one and cancelling one."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -14,13 +11,11 @@ from sotto_app.core.steps import Step, notice
 from sotto_app.models import Run
 from sotto_app.services import cache
 from sotto_app.services.runs import leases, store
-from sotto_app.services.runs.following import Progress, follow
+from sotto_app.services.runs.change import Change
 from sotto_app.services.runs.idempotency import Once
 from sotto_app.services.runs.keeper import CANCELLATIONS
 from sotto_app.services.runs.planned import PlannedRun
 from sotto_app.services.runs.queue import wake_worker
-
-__all__ = ["Progress", "cancel", "enqueue", "follow"]
 
 
 @transaction.atomic
@@ -30,7 +25,7 @@ def enqueue(run: PlannedRun, steps: Sequence[Step] = (), once: Once | None = Non
         return holder
     # No one hears it live, so a model call that breaks off can be made again.
     run = replace(run, plan=replace(run.plan, streamed=False))
-    store.write([store.Change(run, steps, status=Run.Status.QUEUED, background=True)])
+    store.write([Change(run, steps, status=Run.Status.QUEUED, background=True)])
     wake_worker(run.id)
     return run.id
 

@@ -12,6 +12,7 @@ from django.db import DEFAULT_DB_ALIAS, connection, connections, models
 from sotto_app.core.messages import Json
 
 MOST_PARAMETERS = 5000
+KEEP_FIRST = "ON CONFLICT DO NOTHING"
 
 
 def insert(model: type[models.Model], rows: Sequence[Json], on_conflict: str = "") -> None:

@@ -1,11 +1,4 @@
-"""`Idempotency-Key`: a request that is sent again gets the run that it started the first time.
-
-    once = Once.of(header, caller, body)       # None without the header
-    run_id = await in_thread(once.earlier_run) # if there is one, answer from it: nothing is planned
-    run_id = await in_thread(background.enqueue, run, once=once)  # or `reserve`, for the foreground
-
-The last id is another run's if that one won a race for the key.
-"""
+"""`Idempotency-Key`: a request that is sent again gets the run that it started the first time."""
 
 import json
 from dataclasses import dataclass
@@ -18,7 +11,8 @@ from sotto_app.core.messages import Json
 from sotto_app.models import IdempotencyKey, Run
 from sotto_app.services.keys import Caller
 from sotto_app.services.runs import store
-from sotto_app.services.runs.bulk import insert
+from sotto_app.services.runs.bulk import KEEP_FIRST, insert
+from sotto_app.services.runs.change import Change
 from sotto_app.services.runs.planned import PlannedRun
 from sotto_app.services.runs.plans import digest
 
@@ -62,7 +56,7 @@ class Once:
         """The run that has the key. Call this in the transaction that goes on to store `run_id`."""
         row = {"id": self.id, "request_digest": self.request_digest, "run_id": run_id}
         while True:
-            insert(IdempotencyKey, [row], store.KEEP_FIRST)
+            insert(IdempotencyKey, [row], KEEP_FIRST)
             if IdempotencyKey.objects.filter(id=self.id, run=run_id).exists():
                 return run_id
             if holder := self.earlier_run():
@@ -74,7 +68,7 @@ def reserve(run: PlannedRun, once: Once) -> UUID:
     """If this returns the run's own id, go on with `foreground.run_events(..., reserved=True)`."""
     holder = once.claim(run.id)
     if holder == run.id:
-        store.write([store.Change(run)])
+        store.write([Change(run)])
     return holder
 
 

@@ -8,8 +8,8 @@ from sotto_app.core.outcome import Outcome
 from sotto_app.core.steps import Step
 from sotto_app.models import Run
 from sotto_app.services import metrics
+from sotto_app.services.runs.change import Change, advances
 from sotto_app.services.runs.planned import PlannedRun
-from sotto_app.services.runs.store import Change, advances
 from sotto_app.services.runs.writer import LeaseLost, Receipt, writer
 
 T = TypeVar("T")

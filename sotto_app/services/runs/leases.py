@@ -14,8 +14,8 @@ from sotto_app.models import Run, StoredStep
 from sotto_app.services import metrics, webhooks
 from sotto_app.services.runs import plans, replays, textless
 from sotto_app.services.runs.bulk import insert
+from sotto_app.services.runs.change import lease_expiry, step_row
 from sotto_app.services.runs.queue import wake_worker
-from sotto_app.services.runs.store import lease_expiry, step_row
 
 MOST_CRASHES = 10  # in a row, with no model call or tool result between them
 # One of the runs that were in a crash may have caused it. So from this many on, a worker takes

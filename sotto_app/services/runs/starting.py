@@ -12,6 +12,7 @@ from sotto_app.runtime.loop import Events
 from sotto_app.services import database
 from sotto_app.services.keys import Caller
 from sotto_app.services.runs import background, foreground, plans
+from sotto_app.services.runs.following import follow
 from sotto_app.services.runs.idempotency import Once, reserve
 from sotto_app.services.runs.planned import PlannedRun, RunRequest
 from sotto_app.services.runs.planning import plan_run
@@ -51,7 +52,7 @@ async def _events_again(run_id: UUID, caller: Caller) -> Events:
 
 async def _outcome_when_known(run_id: UUID, caller: Caller) -> Outcome:
     try:
-        async with aclosing(background.follow(run_id)) as changes:
+        async with aclosing(follow(run_id)) as changes:
             async for change in changes:
                 if change.status in (Run.Status.QUEUED, Run.Status.RUNNING):
                     continue

@@ -1,16 +1,13 @@
 """Writing runs to the database: many runs' changes in a few statements."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
-from datetime import datetime, timedelta
+from collections.abc import Sequence
+from dataclasses import replace
+from datetime import datetime
 
-from django.conf import settings
 from django.db import connection
 from django.utils import timezone
 
-from sotto_app.core.messages import Json, last_user_text
-from sotto_app.core.outcome import Outcome
-from sotto_app.core.steps import Step
+from sotto_app.core.messages import Json
 from sotto_app.core.turns import cost_of, usage_of
 from sotto_app.models import (
     IdempotencyKey,
@@ -23,47 +20,20 @@ from sotto_app.models import (
     StoredStep,
     UnindexedRun,
 )
-from sotto_app.models.fields import storable
 from sotto_app.runtime import codec
 from sotto_app.services import key_usage, webhooks
 from sotto_app.services.runs import orphans, plans, replays, textless
-from sotto_app.services.runs.bulk import insert
-from sotto_app.services.runs.planned import PlannedRun
+from sotto_app.services.runs.bulk import KEEP_FIRST, insert
+from sotto_app.services.runs.change import (
+    Change,
+    label_rows,
+    reply_rows,
+    run_row,
+    state_columns,
+    step_rows,
+)
 
-KEEP_FIRST = "ON CONFLICT DO NOTHING"
 RECENT_MESSAGES = 16  # A history that was seen before nearly always ends among its last few.
-
-
-@dataclass(frozen=True, slots=True)
-class Change:
-    """A run's steps so far, of which the first `saved` are stored already, and its new status."""
-
-    run: PlannedRun
-    steps: Sequence[Step] = ()
-    saved: int = 0
-    status: str = Run.Status.RUNNING
-    outcome: Outcome | None = None
-    is_new: bool = True
-    epoch: int = 0
-    background: bool = False
-
-    @property
-    def ends_run(self) -> bool:
-        return self.status not in Run.UNFINISHED
-
-    @property
-    def may_resume(self) -> bool:
-        """Whether a worker may have to read the run back."""
-        return self.background or any(tool.needs_approval for tool in self.run.plan.server_tools)
-
-
-def lease_expiry() -> datetime:
-    return timezone.now() + timedelta(seconds=settings.SOTTO_LEASE_SECONDS)
-
-
-def advances(steps: Sequence[Step]) -> bool:
-    """Whether a run has got anywhere with these steps."""
-    return any(step.type in ("model_call", "tool_result") for step in steps)
 
 
 def write(changes: Sequence[Change]) -> list[bool]:
@@ -89,7 +59,7 @@ def _as_stored(change: Change) -> Change:
 def _leave_no_text(change: Change) -> None:
     is_needed = (
         change.background
-        or any(reply["restorable"] for reply in _reply_rows(change))
+        or any(reply["restorable"] for reply in reply_rows(change))
         or IdempotencyKey.objects.filter(run=change.run.id).exists()
     )
     replays.keep(change.run.id, change.steps if is_needed else ())
@@ -102,9 +72,9 @@ def _write(changes: Sequence[Change]) -> list[bool]:
     _create([change for change in changes if change.is_new], now)
     accepted = [change.is_new or _update(change, now) for change in changes]
     written = [change for change, is_owner in zip(changes, accepted, strict=True) if is_owner]
-    insert(StoredStep, [row for change in written for row in _step_rows(change)])
+    insert(StoredStep, [row for change in written for row in step_rows(change)])
     ended = [change for change in written if change.ends_run]
-    insert(Reply, [row for change in ended for row in _reply_rows(change)])
+    insert(Reply, [row for change in ended for row in reply_rows(change)])
     webhooks.schedule([(change.run.id, change.run.key_id) for change in ended if change.background])
     # Last, since a key's row stays locked until the commit.
     key_usage.record((use for change in written if (use := _use(change))), now)
@@ -135,7 +105,7 @@ def _create(changes: list[Change], now: datetime) -> None:
         setup_id = plans.digest(shared, plans.salt_of(run))
         setups[setup_id] = {"id": setup_id, "body": shared.decode()}
         links = {"last_message_id": chain[-1][0] if chain else None, "setup_id": setup_id}
-        runs.append(_run_row(run) | links | _state(change, now))
+        runs.append(run_row(run) | links | state_columns(change, now))
         fired = run.plan.skills.fired
         skills += [{"run_id": run.id, "name": each.name, "version": each.version} for each in fired]
     # In one order everywhere, or two processes storing the same rows could deadlock.
@@ -143,7 +113,7 @@ def _create(changes: list[Change], now: datetime) -> None:
     insert(Setup, [setups[id] for id in sorted(setups)], KEEP_FIRST)
     insert(Run, runs)
     insert(RunSkill, skills)
-    insert(RunLabel, [row for change in changes for row in _label_rows(change.run)])
+    insert(RunLabel, [row for change in changes for row in label_rows(change.run)])
     insert(UnindexedRun, [{"run_id": change.run.id} for change in changes])
 
 
@@ -158,57 +128,8 @@ def _known_length(chain: list[tuple[str, str | None, bytes]]) -> int:
         return max((recent[id] for (id,) in cursor.fetchall()), default=0)
 
 
-def _run_row(run: PlannedRun) -> Json:
-    asked = last_user_text(run.plan.messages)
-    return {
-        "id": run.id,
-        "created_at": run.created_at,
-        "origin": run.origin,
-        "key_id": run.key_id,
-        "end_user": run.end_user,
-        "metadata": _json(run.metadata),
-        "conversation": run.conversation,
-        "model": storable(run.plan.model),
-        "strategy": run.plan.strategy,
-        "summary": storable(" ".join(asked[:400].split())[:200]),
-        "plan": _json(plans.own_part(run.plan)),
-        "details": _json(run.details),
-        "loopback_only": run.loopback_only,
-        "keeps_text": run.keeps_text,
-    }
-
-
-def _label_rows(run: PlannedRun) -> list[Json]:
-    return [
-        {"run_id": run.id, "digest": RunLabel.digest_of(*pair)} for pair in run.metadata.items()
-    ]
-
-
-def _state(change: Change, now: datetime) -> Json:
-    usage = usage_of(change.steps)
-    state = {
-        "status": str(change.status),
-        "background": change.background,
-        "prompt_tokens": usage.prompt,
-        "completion_tokens": usage.completion,
-        "reasoning_tokens": usage.reasoning,
-        "cached_tokens": usage.cached,
-        "cost": cost_of(change.steps),
-        "lease_expires_at": None,
-    }
-    if change.status == Run.Status.RUNNING:
-        state["lease_expires_at"] = lease_expiry()
-    if change.background and advances(change.steps[change.saved :]):
-        state["crashes"] = 0
-    if change.ends_run:
-        state["duration_ms"] = round((now - change.run.created_at).total_seconds() * 1000)
-    if change.outcome and change.outcome.problem:
-        state["error"] = storable(change.outcome.problem.message[:500])
-    return state
-
-
 def _update(change: Change, now: datetime) -> bool:
-    state = _state(change, now) | {"id": change.run.id}
+    state = state_columns(change, now) | {"id": change.run.id}
     field = Run._meta.get_field
     values = [field(name).get_db_prep_save(value, connection) for name, value in state.items()]  # type: ignore[union-attr]
     columns = ",".join(f"{name} = %s" for name in list(state)[:-1])
@@ -216,38 +137,3 @@ def _update(change: Change, now: datetime) -> bool:
         statement = f"UPDATE sotto_app_run SET {columns} WHERE id = %s AND lease_epoch = %s"
         cursor.execute(statement, [*values, change.epoch])
         return bool(cursor.rowcount)
-
-
-def _step_rows(change: Change) -> Iterator[Json]:
-    for position, step in enumerate(change.steps[change.saved :], change.saved):
-        yield step_row(change.run.id, position, step)
-
-
-def step_row(run_id: object, position: int, step: Step) -> Json:
-    return {
-        "run_id": run_id,
-        "position": position,
-        "branch": step.branch,
-        "type": step.type,
-        "name": step.name and storable(step.name[:200]),
-        "body": _json(plans.step_body(step)),
-    }
-
-
-def _reply_rows(change: Change) -> Iterator[Json]:
-    if change.outcome is None:
-        return
-    plan = change.run.plan
-    used_tools = any(step.type == "tool_call" for step in change.steps)
-    replays = any(target.profile.replay_every_turn for target in plan.targets)
-    for choice in change.outcome.choices:
-        yield {
-            "run_id": change.run.id,
-            "branch": choice.branch,
-            "fingerprint": change.run.fingerprint.after(choice.as_message()),
-            "restorable": used_tools or (replays and bool(choice.thinking)),
-        }
-
-
-def _json(value: object) -> str:
-    return codec.dumps(value).decode()

@@ -19,7 +19,7 @@ from sotto_app.services import cache as caches
 from sotto_app.services import database
 from sotto_app.services.database import DatabaseDown
 from sotto_app.services.runs import store
-from sotto_app.services.runs.store import Change
+from sotto_app.services.runs.change import Change
 
 logger = logging.getLogger(__name__)
 

@@ -1,4 +1,4 @@
-"""Whether background runs can be carried: the workers' heartbeats, the queue and the broker."""
+"""The workers' heartbeats, and how they are keeping up with the queue."""
 
 import os
 import secrets
@@ -13,7 +13,6 @@ from django.utils import timezone
 from sotto_app.models import Run, Worker
 
 BEATS_MISSED = 3
-BROKER_SECONDS = 2
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,22 +30,6 @@ def status() -> Status:
     queue = queued.aggregate(n=Count("pk"), oldest=Min("created_at"))
     waited = now - (queue["oldest"] or now)
     return Status(alive["n"], alive["held"] or 0, queue["n"], waited.total_seconds())
-
-
-def broker_problem() -> str | None:
-    """Why the broker cannot take a message, or None. It blocks, and imports no Celery."""
-    if not settings.REDIS_URL:
-        writable = os.access(settings.SOTTO_DATA_DIR, os.W_OK)
-        return None if writable else "SOTTO_DATA_DIR cannot be written to."
-    import redis
-
-    limits = {"socket_connect_timeout": BROKER_SECONDS, "socket_timeout": BROKER_SECONDS}
-    try:
-        with redis.Redis.from_url(settings.REDIS_URL, retry=None, **limits) as client:
-            client.ping()
-    except redis.RedisError as error:
-        return f"Redis does not answer at REDIS_URL ({type(error).__name__})."
-    return None
 
 
 def _host() -> str:

@@ -6,7 +6,8 @@ import pytest
 from sotto_app.models import Run
 from tests.support.environment import eventually
 from tests.support.responses import respond
-from tests.support.upstream import Say, refuse
+from tests.support.tools import add_tool
+from tests.support.upstream import Say, call, refuse
 
 
 def chat(client, text="Hi", **fields):
@@ -60,7 +61,16 @@ def test_a_repeat_hides_reasoning_as_the_first_did(new_client, ask, stream):
     assert [ask(client, stream=stream).reasoning for _ in range(2)] == ["", ""]
 
 
-def test_a_background_request_is_queued_once(sotto):
-    asked = {"model": "m", "input": "Go", "extra_headers": {"Idempotency-Key": "order-17"}}
-    ids = {sotto.sdk().responses.create(**asked, background=True).id for _ in range(2)}
-    assert ids == {f"resp_{Run.objects.get().id.hex}"}
+def test_a_request_that_failed_after_a_tool_is_not_run_again(sotto, upstream, new_upstream, ask):
+    add_tool(sotto, tool := new_upstream())
+    upstream.will(Say(tool_calls=[call("look")]), refuse("Not now."), Say("Done."))
+    first, again = (ask(sotto, server_tools=["look"]) for _ in range(2))
+    assert (again.run_id, again.status, len(tool.seen)) == (first.run_id, 400, 1)
+
+
+def test_racing_background_requests_queue_one_run(sotto):
+    asked = {"model": "m", "input": "Go", "background": True}
+    sotto.headers["Idempotency-Key"] = "order-17"
+    with ThreadPoolExecutor(8) as pool:
+        replies = list(pool.map(lambda _: sotto.post("/v1/responses", json=asked), range(8)))
+    assert {reply.json()["id"] for reply in replies} == {f"resp_{Run.objects.get().id.hex}"}

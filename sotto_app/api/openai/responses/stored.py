@@ -12,7 +12,8 @@ from sotto_app.core.messages import Json
 from sotto_app.models import Run
 from sotto_app.services import database
 from sotto_app.services.keys import Caller
-from sotto_app.services.runs import background, responses
+from sotto_app.services.runs import responses
+from sotto_app.services.runs.following import follow
 from sotto_app.services.runs.stored import StoredRun
 
 
@@ -47,7 +48,7 @@ class StoredResponse:
         writer.start(self.head)
         yield writer.take() or b": resumed\n\n"  # The client waits for the status line.
         try:
-            async with aclosing(background.follow(self.stored.run.id)) as changes:
+            async with aclosing(follow(self.stored.run.id)) as changes:
                 async for change in changes:
                     for item in progress.of(change.steps):
                         writer.whole(item)
