@@ -56,6 +56,7 @@ import asyncio
 from sotto_app.core.steps import Step
 from sotto_app.services.keys import Caller
 from sotto_app.services.runs import store
+from sotto_app.services.runs.change import Change
 from sotto_app.services.runs.planned import RunRequest
 from sotto_app.services.runs.planning import plan_run
 request = RunRequest("chat", "demo", [{"role": "user", "content": "Go"}], skills=())
@@ -69,7 +70,7 @@ for n in range(200):
         Step("tool_started", 0, "", "look", str(n)),
         Step("tool_result", 0, "A line of the result. " * 100, "look", str(n), {"seconds": 1}),
     ]
-store.write([store.Change(run, steps, status="completed")])
+store.write([Change(run, steps, status="completed")])
 """
 
 

@@ -1,4 +1,7 @@
-"""Run pytest, with these arguments, on a PostgreSQL and a Redis that are started for the run."""
+"""Run pytest, with these arguments, on a PostgreSQL and a Redis that are started for the run.
+
+A test that does not use the tests' own database would only do the same again, and is left out.
+"""
 
 import os
 import subprocess
@@ -15,6 +18,6 @@ with ExitStack() as stack:
     redis = Redis(Path(stack.enter_context(TemporaryDirectory())))
     stack.callback(redis.stop)
     servers = {"TEST_DATABASE_URL": postgres.new_database(), "TEST_REDIS_URL": redis.url}
-    chosen = ["-m", "not (shared or installs or deploys)"]
+    chosen = ["-m", "database and not (shared or installs)"]
     command = [sys.executable, "-m", "pytest", *chosen, *sys.argv[1:]]
     sys.exit(subprocess.call(command, env=os.environ | servers))

@@ -60,11 +60,16 @@ def test_runs_survive_the_whole_default_server_being_killed(site, work, upstream
     eventually(lambda: not any((site.folder / "data/queue/messages").iterdir()))
     assert "Traceback" not in second.output
 
+    worker = worker_of(second)
+    second.popen.kill()  # The server alone, this time: its worker must not outlive it.
+    eventually(lambda: has_gone(worker), 60)
 
-def test_a_stopping_server_lets_followers_go_and_hands_its_runs_back(site, upstream, hold):
+
+def test_a_server_replaces_a_dead_worker_and_stops_without_losing_its_runs(site, upstream, hold):
     upstream.will(Say("Never.", hold=hold))
     server = site.serve(UPSTREAM_BASE_URL=upstream.url)
-    sdk, worker = server.client.sdk(), worker_of(server)
+    (dead := worker_of(server)).kill()
+    sdk, worker = server.client.sdk(), worker_of(server, other_than=dead)
     stream = sdk.responses.create(model="scripted", input="Go.", background=True, stream=True)
     eventually(lambda: upstream.open, 60)
     server.popen.terminate()
@@ -74,14 +79,6 @@ def test_a_stopping_server_lets_followers_go_and_hands_its_runs_back(site, upstr
     assert (server.popen.wait(60), has_gone(worker)) == (0, True)
     with closing(sqlite3.connect(site.folder / "data/sotto.sqlite3")) as database:
         assert database.execute("SELECT status FROM sotto_app_run").fetchall() == [("queued",)]
-
-
-def test_the_servers_worker_is_restarted_and_does_not_outlive_it(site):
-    server = site.serve()
-    (first := worker_of(server)).kill()
-    second = worker_of(server, other_than=first)
-    server.popen.kill()
-    eventually(lambda: has_gone(second), 60)
 
 
 def test_a_web_process_loads_no_celery_until_it_queues_a_run(tmp_path):

@@ -25,7 +25,6 @@ def follow(site, step):
     assert done.returncode == 0, done.stderr
 
 
-@pytest.mark.deploys
 def test_data_survives_a_restore_a_move_to_postgres_and_a_restore_there(site, upstream, postgres):
     shutil.which("sqlite3") or missing("sqlite3")
     site.variables |= {"SOTTO_DATA_DIR": site.folder / ".sotto", "UPSTREAM_BASE_URL": upstream.url}

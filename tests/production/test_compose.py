@@ -18,8 +18,6 @@ from tests.support.responses import respond, retrieve
 from tests.support.servers import KEY, PASSWORD, Process
 from tests.support.upstream import UPSTREAM_KEY, Say
 
-pytestmark = pytest.mark.deploys
-
 HOST = "sotto.example.com"
 SECRETS = {
     "SECRET_KEY": "0123456789abcdef" * 4,

@@ -19,8 +19,6 @@ from tests.support.tools import add_tool
 from tests.support.traffic import Traffic, echo
 from tests.support.upstream import Say, Upstream
 
-pytestmark = pytest.mark.deploys
-
 STREAM = {"model": "scripted", "messages": [user("Hello")], "stream": True}
 
 

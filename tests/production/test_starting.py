@@ -2,8 +2,6 @@ import pytest
 
 from tests.support.environment import free_port
 
-pytestmark = pytest.mark.deploys
-
 
 @pytest.mark.parametrize(
     ("name", "value"),

@@ -6,6 +6,7 @@ from playwright.sync_api import expect
 from sotto_app.core.steps import Step
 from sotto_app.models import Rating
 from sotto_app.services.runs import store
+from sotto_app.services.runs.change import Change
 from tests.support.client import user
 from tests.support.runs import planned, reaches, steps
 from tests.support.tools import add_tool
@@ -58,7 +59,7 @@ def test_a_run_updates_live_after_an_edited_approval(
 def long_run(sotto):
     run, long = planned(sotto), "A line.\n\n" * 40
     story = [Step(kind, text=long) for _ in range(40) for kind in ("remark", "thinking")]
-    store.write([store.Change(run, story, status="completed")])
+    store.write([Change(run, story, status="completed")])
     return run.id
 
 

@@ -7,6 +7,7 @@ import pytest
 from sotto_app.core.steps import Step
 from sotto_app.models import Rating, Run
 from sotto_app.services.runs import store
+from sotto_app.services.runs.change import Change
 from tests.support.client import user
 from tests.support.runs import planned, queue, steps
 from tests.support.tools import add_tool
@@ -87,7 +88,7 @@ def test_a_long_run_costs_no_more_queries_and_a_bounded_page(
         (Step("tool_call", 0, "{}", "look", f"c{n}"), Step("tool_result", 0, long, "look", f"c{n}"))
         for n in range(500)
     )
-    store.write([store.Change(run, [step for pair in pairs for step in pair], status="completed")])
+    store.write([Change(run, [step for pair in pairs for step in pair], status="completed")])
     with django_assert_max_num_queries(20):
         page = reviewer.get(f"{RUNS}{run.id}/").text
     assert 'id="step-999"' in page and len(page) < 2_000_000
