@@ -3,13 +3,15 @@
 import re
 from base64 import urlsafe_b64encode
 from hashlib import sha256
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from cryptography.fernet import Fernet, InvalidToken, MultiFernet
 from django.conf import settings
 from django.db import models
 
 from sotto_app.runtime import codec
+
+if TYPE_CHECKING:
+    from cryptography.fernet import MultiFernet
 
 _UNSTORABLE = re.compile("[\0\ud800-\udfff]")
 
@@ -45,8 +47,12 @@ def seal(secret: str) -> str:
 
 
 def unseal(sealed: str) -> str:
+    if not sealed:
+        return ""
+    from cryptography.fernet import InvalidToken
+
     try:
-        return _cipher().decrypt(sealed).decode() if sealed else ""
+        return _cipher().decrypt(sealed).decode()
     except InvalidToken:
         raise UnreadableSecret from None
 
@@ -59,7 +65,9 @@ class UnreadableSecret(Exception):
         )
 
 
-def _cipher() -> MultiFernet:
+def _cipher() -> "MultiFernet":
+    from cryptography.fernet import Fernet, MultiFernet  # 5 MB, and many store no secret
+
     secrets = (settings.SECRET_KEY, *settings.SECRET_KEY_FALLBACKS)
     digests = (sha256(f"sotto secrets {secret!s}".encode()).digest() for secret in secrets)
     return MultiFernet([Fernet(urlsafe_b64encode(digest)) for digest in digests])

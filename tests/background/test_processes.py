@@ -81,11 +81,11 @@ def test_a_server_replaces_a_dead_worker_and_stops_without_losing_its_runs(site,
         assert database.execute("SELECT status FROM sotto_app_run").fetchall() == [("queued",)]
 
 
-def test_a_web_process_loads_no_celery_until_it_queues_a_run(tmp_path):
+def test_a_web_process_loads_neither_celery_nor_cryptography_until_it_needs_them(tmp_path):
     program = (
         "import sys, sotto_site.asgi, sotto_site.urls, sotto_app.api.openai.urls;"
         "import sotto_app.management.commands.serve;"
-        "sys.exit('celery' in sys.modules or 'kombu' in sys.modules)"
+        "sys.exit(bool({'celery', 'kombu', 'cryptography'} & sys.modules.keys()))"
     )
     variables = clean_environment(SOTTO_DATA_DIR=tmp_path)
     assert subprocess.run([sys.executable, "-c", program], cwd=ROOT, env=variables).returncode == 0
