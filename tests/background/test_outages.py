@@ -1,7 +1,7 @@
 import pytest
 
 from sotto_app.core.errors import Problem
-from sotto_app.core.steps import Step, failure
+from sotto_app.core.steps import Step, failure, notice
 from sotto_app.services.workers import outages
 from tests.support.environment import eventually
 from tests.support.runs import queue, reaches, steps
@@ -14,7 +14,7 @@ DOWN = Problem("Down.", 503)
 def waits(problem, worked=0):
     """Each wait of a run whose upstream never comes back."""
     round_ = [
-        Step("model_call", data={"produced": 1, "seconds": worked}),
+        Step("model_call", data={"produced": 1, "usage": (), "seconds": worked}),
         Step("tool_call", call_id="call"),
         Step("tool_result", call_id="call"),
     ]
@@ -45,6 +45,11 @@ def test_the_more_work_is_at_stake_the_longer_a_run_waits():
     assert waits(DOWN) == [1, 2, 4]
     assert sum(waits(DOWN, worked=60)) == pytest.approx(600, abs=65)
     assert sum(waits(DOWN, worked=10**6)) == pytest.approx(2 * 3600, abs=60)
+
+
+def test_a_fork_does_not_count_its_parents_waits():
+    copied = notice("waiting", "", seconds=3600, copied=True)
+    assert outages.next_wait([copied, failure(DOWN)]).data["seconds"] == 1
 
 
 @pytest.mark.parametrize(

@@ -26,7 +26,8 @@ def next_wait(steps: Sequence[Step]) -> Step | None:
     problem = problem_of(error)
     since = max((at + 1 for at, step in enumerate(steps) if step.type == "tool_result"), default=0)
     worked = _seconds(steps[:since], "model_call", "tool_result")
-    waited = _seconds(steps[since:], "error", "notice")
+    own = [step for step in steps[since:] if "copied" not in step.data]  # A fork starts afresh.
+    waited = _seconds(own, "error", "notice")
     patience = LEAST_PATIENCE_SECONDS + worked * PATIENCE_PER_SECOND_WORKED
     backoff = min(FIRST_WAIT_SECONDS + waited, LONGEST_WAIT_SECONDS)
     seconds = round(max(backoff, retry_after(problem)), 1)
