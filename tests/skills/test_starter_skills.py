@@ -50,3 +50,8 @@ def test_a_starter_skill_fires_by_words_alone(text, name):
 )
 def test_no_starter_skill_fires_for_an_unrelated_request(text):
     assert fired(text) == []
+
+
+def test_a_long_request_does_not_fire_by_two_words_of_a_skills_examples():
+    text = "Suggest a cheap holiday for a family of five who love beaches, museums and hiking"
+    assert fired(f"{text}, with a budget for each month and some rainy afternoon games") == []

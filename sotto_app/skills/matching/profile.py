@@ -56,6 +56,10 @@ class Profile:
         return "\n".join(filter(None, [f"{title}: {purpose}", title, *clauses[:_CLAUSES]]))
 
     @cached_property
+    def outline_stems(self) -> set[str]:
+        return stems_of(self.outline)
+
+    @cached_property
     def example_lines(self) -> tuple[str, ...]:
         return tuple(map(_line, self.examples))
 

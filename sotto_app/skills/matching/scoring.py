@@ -160,7 +160,9 @@ class Scorer:
 
 
 def _are_enough(shared: Collection[str], profile: Profile) -> bool:
-    return len(shared) >= min(2, len(profile.passage.words())) and not EVERYDAY.issuperset(shared)
+    """Examples do not count: among their many words, a long request finds two by chance."""
+    described = profile.outline_stems
+    return len(described.intersection(shared) - EVERYDAY) >= min(2, len(described)) > 0
 
 
 def _counter_example(
