@@ -7,12 +7,26 @@ from django.core.management import CommandError, call_command
 from django.db import connection
 from django.db.models import F
 
-from sotto_app.models import Case, Rating, Run, Setup, StoredMessage, StoredStep, TestSet
+from sotto_app.models import (
+    Case,
+    Evaluation,
+    Rating,
+    Run,
+    Setup,
+    StoredMessage,
+    StoredStep,
+    TestSet,
+)
 from sotto_app.services import housekeeping
+from sotto_app.services.evaluations.sets import save_run
+from sotto_app.services.evaluations.starting import Design, start
+from sotto_app.services.evaluations.variants import combine
 from sotto_app.services.review import indexing
 from sotto_app.services.runs import plans, retention
 from tests.support.client import user
+from tests.support.environment import eventually
 from tests.support.runs import queue
+from tests.support.upstream import Say
 
 
 def age(days, **which):
@@ -113,3 +127,24 @@ def test_an_ordinary_key_forgets_only_its_own_runs(sotto, new_client):
     assert mine.post("/api/runs/forget/", json={"end_user": "ann"}).json() == {"deleted": 1}
     assert stored() == {left}
     assert sotto.post("/api/runs/forget/", json={"end_user": "ann"}).json() == {"deleted": 1}
+
+
+def test_erasing_an_end_user_takes_their_text_from_forks_cases_and_evaluations(
+    sotto, new_client, upstream, worker, admin_client
+):
+    upstream.script = lambda body: Say(f"PASS, says a judge, of {body['messages']}")
+    shop = new_client()
+    ann, bob = shop.chat("A quagga", user="ann").run_id, shop.chat("An okapi", user="bob").run_id
+    sotto.post(f"/api/runs/{ann}/fork/", json={"position": 0}).raise_for_status()
+    cases = [save_run(Run.objects.get(id=each)) for each in (ann, bob)]
+    evaluation = start(Design("saved", cases, combine(["scripted"])))
+    eventually(lambda: Evaluation.objects.filter(status="completed").exists())
+    assert shop.post("/api/runs/forget/", json={"end_user": "ann"}).json() == {"deleted": 1}
+    call_command(
+        "dumpdata", "sotto_app", exclude=["sotto_app.searchentry"], stdout=(dump := StringIO())
+    )
+    assert "quagga" not in dump.getvalue()
+    assert (Run.objects.count(), Case.objects.count()) == (3, 1)
+    assert (
+        admin_client.get(f"/admin/sotto_app/evaluation/{evaluation.pk}/change/").status_code == 200
+    )

@@ -9,7 +9,7 @@ from rest_framework.response import Response
 from rest_framework.views import APIView
 
 from sotto_app.api.authentication import HasKey, caller_of
-from sotto_app.services.runs import retention
+from sotto_app.services import erasure
 
 
 class ForgettingSerializer(serializers.Serializer[Any]):
@@ -22,9 +22,9 @@ class ForgetView(APIView):
 
     @extend_schema(request=ForgettingSerializer, responses=ForgettingSerializer)
     def post(self, request: Request) -> Response:
-        """Delete an end user's runs: those of this key, or with an administrator's key all."""
+        """Erase an end user's runs and their copies. An ordinary key erases only its own runs."""
         form, caller = ForgettingSerializer(data=request.data), caller_of(request)
         form.is_valid(raise_exception=True)
         key_id = None if caller.is_admin else caller.key_id
-        runs = retention.of_end_user(form.validated_data["end_user"], key_id)
-        return Response({"deleted": retention.delete(runs)})
+        runs = erasure.runs_of(form.validated_data["end_user"], key_id)
+        return Response({"deleted": erasure.erase(runs)})

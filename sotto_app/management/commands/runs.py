@@ -8,6 +8,7 @@ from django.conf import settings
 from django.core.management import BaseCommand, CommandError
 from django.template.defaultfilters import pluralize
 
+from sotto_app.services import erasure
 from sotto_app.services.review import exports, indexing
 from sotto_app.services.review.filters import FilterForm
 from sotto_app.services.runs import retention
@@ -43,7 +44,7 @@ class Command(BaseCommand):
             default=settings.SOTTO_RETENTION_DAYS or None,
             help="older than this, unless rated or a test case; default: SOTTO_RETENTION_DAYS",
         )
-        which.add_argument("--end-user", metavar="ID", help="all of theirs, rated or not")
+        which.add_argument("--end-user", metavar="ID", help="all of theirs, and the copies made")
         prune.add_argument("--dry-run", action="store_true", help="only count them")
         actions.add_parser("reindex", help="add to the search index the runs that it lacks")
 
@@ -52,12 +53,12 @@ class Command(BaseCommand):
 
     def _prune(self, days: float | None, end_user: str | None, dry_run: bool, **_: Any) -> None:
         if end_user is not None:
-            runs = retention.of_end_user(end_user)
+            runs, delete = erasure.runs_of(end_user), erasure.erase
         elif days is not None and days >= 0:
-            runs = retention.older_than(days)
+            runs, delete = retention.older_than(days), retention.delete
         else:
             raise CommandError("Say which runs: --days with 0 or more, or --end-user.")
-        count = runs.count() if dry_run else retention.delete(runs)
+        count = runs.count() if dry_run else delete(runs)
         verb = "Would delete" if dry_run else "Deleted"
         self.stdout.write(f"{verb} {count:,} run{pluralize(count)}.")
 

@@ -6,6 +6,7 @@ import re
 from sotto_app.core.messages import text_of
 from sotto_app.models import Case, Evaluation, Trial
 from sotto_app.services.evaluations.checks import Grade
+from sotto_app.services.evaluations.labels import ORIGIN, labels_for
 from sotto_app.services.keys import Caller
 from sotto_app.services.runs import foreground
 from sotto_app.services.runs.planned import RunRequest
@@ -28,10 +29,8 @@ async def judge(evaluation: Evaluation, case: Case, answer: str) -> Grade:
         {"role": "system", "content": INSTRUCTIONS},
         {"role": "user", "content": json.dumps(material, ensure_ascii=False, indent=1)},
     ]
-    labels = {"evaluation": str(evaluation.pk), "variant": "judge"}
-    request = RunRequest(
-        "evaluation", evaluation.judge, messages, BRIEF, skills=(), metadata=labels
-    )
+    labels = labels_for(evaluation, case, "judge")
+    request = RunRequest(ORIGIN, evaluation.judge, messages, BRIEF, skills=(), metadata=labels)
     run = cautious(await plan_run(request, Caller()))
     outcome = await foreground.run_to_end(run, Caller())
     if outcome.problem:

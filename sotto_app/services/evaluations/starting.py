@@ -39,7 +39,7 @@ def start(design: Design, reserved: bool = False) -> Evaluation:
     evaluation = Evaluation(
         name=storable(design.name[:200]),
         test_set=design.test_set,
-        cases=[{name: getattr(case, name) for name in FROZEN} for case in design.cases],
+        cases=[_frozen(case) for case in design.cases],
         parameters=design.parameters,
         judge=design.judge or design.variants[0].model,
         concurrency=design.concurrency,
@@ -57,6 +57,11 @@ def start(design: Design, reserved: bool = False) -> Evaluation:
         ]
         Trial.objects.bulk_create(trials, batch_size=500)
     return evaluation
+
+
+def _frozen(case: Case) -> Json:
+    source = case.source_run_id and str(case.source_run_id)
+    return {name: getattr(case, name) for name in FROZEN} | {"source_run_id": source}
 
 
 def _check(design: Design) -> None:

@@ -12,6 +12,7 @@ from sotto_app.models.fields import storable
 from sotto_app.services import database
 from sotto_app.services.evaluations.checks import Grade, grade
 from sotto_app.services.evaluations.judging import judge
+from sotto_app.services.evaluations.labels import ORIGIN, labels_for
 from sotto_app.services.evaluations.variants import Variant
 from sotto_app.services.keys import Caller
 from sotto_app.services.runs import foreground
@@ -26,7 +27,7 @@ logger = logging.getLogger(__name__)
 async def plan_trial(evaluation: Evaluation, case: Case, variant: Variant) -> PlannedRun:
     """Raises RequestError."""
     request = RunRequest(
-        "evaluation",
+        ORIGIN,
         variant.model,
         case.messages,
         case.context.get("parameters", {}) | evaluation.parameters,
@@ -34,7 +35,7 @@ async def plan_trial(evaluation: Evaluation, case: Case, variant: Variant) -> Pl
         variant.thinking,
         skills=variant.skills,
         server_tools=await tools.still_usable(case.context.get("server_tools", ()), Caller()),
-        metadata={"evaluation": str(evaluation.pk), "variant": variant.label[:512]},
+        metadata=labels_for(evaluation, case, variant.label),
     )
     # "No skills" also leaves out those that the model always has.
     run = await plan_run(request, Caller(), SkillChoice() if variant.has_no_skills else None)

@@ -1,4 +1,4 @@
-"""Deleting runs, by age or by end user, in batches so small that requests hardly wait."""
+"""Deleting runs, in batches so small that requests hardly wait."""
 
 import time
 from collections.abc import Iterator
@@ -10,9 +10,8 @@ from django.db.models import Exists, OuterRef, QuerySet
 from django.utils import timezone
 
 from sotto_app.models import Case, Rating, Run
-from sotto_app.models.fields import storable
 from sotto_app.services.review import indexing, search
-from sotto_app.services.runs import background, orphans
+from sotto_app.services.runs import orphans
 
 BATCH = 200
 LONGEST_DAYS = 100 * 365
@@ -31,20 +30,12 @@ def older_than(days: float) -> QuerySet[Run]:
     )
 
 
-def of_end_user(end_user: str, key_id: int | None = None) -> QuerySet[Run]:
-    as_stored = storable(end_user[:256])
-    runs = Run.objects.filter(end_user=as_stored, end_user__gt="")  # "" is nobody, and not indexed.
-    return runs.filter(key=key_id) if key_id else runs
-
-
 def delete(runs: QuerySet[Run]) -> int:
-    """Returns how many there were. Those that are under way are cancelled first."""
-    for run_id in list(runs.filter(status__in=Run.UNFINISHED).values_list("id", flat=True)):
-        background.cancel(run_id)
-    return sum(_delete_batch(runs, ids) for ids in _batches(runs))
+    """Returns how many there were."""
+    return sum(_delete_batch(runs, ids) for ids in batches(runs))
 
 
-def _batches(runs: QuerySet[Run]) -> Iterator[list[UUID]]:
+def batches(runs: QuerySet[Run]) -> Iterator[list[UUID]]:
     """Each starts where the last ended, so the runs that are kept are passed over only once."""
     rest = runs
     while batch := list(rest.order_by("created_at").values_list("id", "created_at")[:BATCH]):
