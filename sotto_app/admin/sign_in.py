@@ -20,7 +20,7 @@ def throttled_sign_in(request: HttpRequest) -> HttpResponse:
     account = sign_in.account_of(request.POST.get("username", ""))
     browser = request.get_signed_cookie(COOKIE, None, salt=account, max_age=COOKIE_AGE)
     source = browser or sign_in.source_of(request.META.get("REMOTE_ADDR", ""))
-    if not sign_in.may_try(account, source):
+    if not sign_in.may_try(account, source, is_known=bool(browser)):
         return _too_many(request)
     response = admin.site.login(request)
     if response.status_code == 302:

@@ -12,7 +12,7 @@ from sotto_app.models import SignInAttempt
 WINDOW = timedelta(minutes=5)
 MOST_FOR_ACCOUNT_FROM_SOURCE = 5
 MOST_FROM_SOURCE = 20
-MOST_FOR_ACCOUNT = 50  # Past this each source has one try, which is all that the owner needs.
+MOST_FOR_ACCOUNT = 20  # Addresses are cheap, so past this only a known browser may try.
 
 
 def account_of(username: str) -> str:
@@ -31,15 +31,17 @@ def source_of(address: str) -> str:
     return str(parsed)
 
 
-def may_try(account: str, source: str) -> bool:
+def may_try(account: str, source: str, is_known: bool = False) -> bool:
     """The attempt is stored before it is counted, so attempts made at once see each other."""
     attempts = SignInAttempt.objects
     attempts.filter(made_at__lt=timezone.now() - WINDOW).delete()
     attempt = attempts.create(account=account, source=source)
-    is_besieged = attempts.filter(account=account).count() > MOST_FOR_ACCOUNT
-    most = 1 if is_besieged else MOST_FOR_ACCOUNT_FROM_SOURCE
     from_source = attempts.filter(source=source)
-    if from_source.filter(account=account).count() > most or from_source.count() > MOST_FROM_SOURCE:
+    if (
+        from_source.filter(account=account).count() > MOST_FOR_ACCOUNT_FROM_SOURCE
+        or from_source.count() > MOST_FROM_SOURCE
+        or (not is_known and attempts.filter(account=account).count() > MOST_FOR_ACCOUNT)
+    ):
         attempt.delete()  # A refusal does not lengthen the wait.
         return False
     return True

@@ -120,6 +120,20 @@ def test_each_key_reaches_only_its_routes(server, sotto, new_client, admin_clien
     assert not wrong, str(wrong)
 
 
+def test_an_operator_cannot_make_change_or_revoke_an_administrators_key(member):
+    operator, at = member("Operator"), "/admin/sotto_app/apikey"
+    key = models.ApiKey.objects.create(name="root", is_admin=True)
+    operator.post(f"{at}/add/", {"name": "mine", "is_admin": "on"})
+    mine = models.ApiKey.objects.get(name="mine", is_admin=False)
+    operator.post(f"{at}/{mine.pk}/change/", {"name": "renamed", "is_admin": "on"})
+    assert operator.get(f"{at}/{key.pk}/change/").status_code == 200
+    assert operator.post(f"{at}/{key.pk}/change/", {"name": "taken"}).status_code == 403
+    operator.post(f"{at}/{key.pk}/revoke/")
+    operator.post(f"{at}/", {"action": "revoke", "_selected_action": key.pk})
+    stored = models.ApiKey.objects.values_list("name", "is_admin", "revoked_at")
+    assert list(stored) == [("renamed", False, None), ("root", True, None)]
+
+
 @pytest.fixture
 def subjects(sotto, upstream):
     """The id of one stored thing for each kind of page."""

@@ -89,6 +89,14 @@ class KeyAdmin(ModelAdmin):
     def get_queryset(self, request: HttpRequest) -> QuerySet[ApiKey]:
         return keys_with_spending()
 
+    def get_readonly_fields(self, request: HttpRequest, obj: ApiKey | None = None) -> list[str]:
+        return [] if request.user.is_superuser else ["is_admin"]
+
+    def has_change_permission(self, request: HttpRequest, obj: ApiKey | None = None) -> bool:
+        """An administrator's key reaches what no group does, so it is a superuser's to manage."""
+        is_barred = bool(obj and obj.is_admin and not request.user.is_superuser)
+        return not is_barred and super().has_change_permission(request, obj)
+
     def has_delete_permission(self, request: HttpRequest, obj: ApiKey | None = None) -> bool:
         return False  # Runs name their key, so it is revoked instead.
 
@@ -141,6 +149,9 @@ class KeyAdmin(ModelAdmin):
 
     @admin.action(description="Revoke the selected keys", permissions=["change"])
     def revoke(self, request: HttpRequest, chosen: Any) -> None:
+        if not all(self.has_change_permission(request, key) for key in chosen):
+            messages.error(request, "Only a superuser can revoke an administrator's key.")
+            return
         for key in chosen:
             keys.revoke(key)
             self.log_change(request, key, "Revoked.")
