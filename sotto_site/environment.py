@@ -11,7 +11,11 @@ from urllib.parse import urlsplit
 from django.core.exceptions import ImproperlyConfigured
 from dotenv import load_dotenv
 
-load_dotenv(Path(".env"), encoding="utf-8-sig", interpolate=False)
+try:
+    load_dotenv(Path(".env"), encoding="utf-8-sig", interpolate=False)
+except (OSError, ValueError) as fault:  # The fault's text may quote the file.
+    message = f".env must be a readable UTF-8 file, but gave {type(fault).__name__}."
+    raise ImproperlyConfigured(message) from None
 
 
 def text(name: str, default: str = "") -> str:
@@ -68,7 +72,9 @@ def url(name: str, schemes: Collection[str] = ("http", "https")) -> str:
     value = text(name)
     try:
         parts = urlsplit(value)
-        sound = parts.scheme in schemes and bool(parts.netloc or parts.path) and parts.port != 0
+        # A database's URL may name only a file or a socket.
+        place = parts.hostname if parts.scheme.startswith("http") else parts.netloc or parts.path
+        sound = parts.scheme in schemes and bool(place) and parts.port != 0
     except ValueError:
         sound = False
     if value and not sound:

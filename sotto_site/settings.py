@@ -50,6 +50,7 @@ SOTTO_MAX_BODY_BYTES = env.count("SOTTO_MAX_BODY_BYTES", 32 * 2**20)
 SOTTO_MAX_MESSAGES = env.count("SOTTO_MAX_MESSAGES", 10_000)
 SOTTO_MAX_TOOLS = env.count("SOTTO_MAX_TOOLS", 512)
 SOTTO_MAX_JSON_DEPTH = env.count("SOTTO_MAX_JSON_DEPTH", 100)
+SOTTO_MAX_JSON_VALUES = env.count("SOTTO_MAX_JSON_VALUES", 1_000_000)
 SOTTO_MAX_TOOL_ROUNDS = env.count("SOTTO_MAX_TOOL_ROUNDS", 1000)
 SOTTO_MAX_RUN_SECONDS = env.number("SOTTO_MAX_RUN_SECONDS", 24 * 3600)
 SOTTO_MAX_RUN_TOKENS = env.count("SOTTO_MAX_RUN_TOKENS", 100_000_000)
@@ -99,11 +100,7 @@ if _database["ENGINE"].endswith("sqlite3"):
         "timeout": 20,
     }
 else:
-    # The pool doubles its wait between attempts to reconnect, so it is made to start afresh soon.
-    _pool = {"min_size": 1, "max_size": 9, "timeout": 5, "reconnect_timeout": 2}
-    _patience = {"connect_timeout": 5, "keepalives_idle": 10, "tcp_user_timeout": 20_000}
-    _database["OPTIONS"] = {**_patience, "pool": _pool} | _database.get("OPTIONS", {})
-    _database["CONN_HEALTH_CHECKS"] = True
+    _database["ENGINE"] = "sotto_site.postgresql"
 DATABASES = {"default": _database}
 DEFAULT_AUTO_FIELD = "django.db.models.BigAutoField"
 

@@ -1,5 +1,6 @@
-"""Reading a request's JSON body, within the limits on its size and depth."""
+"""Reading a request's JSON body, within the limits on its size, depth and width."""
 
+import re
 from collections.abc import Mapping
 from typing import IO, Any
 
@@ -10,6 +11,9 @@ from rest_framework.parsers import BaseParser
 from sotto_app.core.errors import RequestError
 from sotto_app.runtime import codec
 
+# All up to the next bracket or comma outside a string. Possessive, so it needs no memory.
+_TO_NEXT_VALUE = rb'(?:[^"\[{,]++|"(?:[^"\\]++|\\.)*+")*+[\[{,]'
+
 
 def too_large(limit: int, setting: str = "SOTTO_MAX_BODY_BYTES") -> RequestError:
     message = f"The request body is over the limit of {limit:,} bytes ({setting})."
@@ -17,6 +21,8 @@ def too_large(limit: int, setting: str = "SOTTO_MAX_BODY_BYTES") -> RequestError
 
 
 def parse_body(data: bytes) -> Any:
+    if _has_more_values(data, settings.SOTTO_MAX_JSON_VALUES):
+        raise _too_wide()
     try:
         body = codec.loads(data)
     except ValueError as error:
@@ -36,6 +42,22 @@ def parse_body(data: bytes) -> Any:
     if level:
         raise _too_deep()
     return body
+
+
+def _has_more_values(data: bytes, most: int) -> bool:
+    """Counted before parsing, since three bytes of JSON can become sixty of memory."""
+    if len(data) <= most or sum(map(data.count, b"[{,")) <= most:
+        return False
+    return bool(re.match(rb"(?:%b){%d}+" % (_TO_NEXT_VALUE, most + 1), data))
+
+
+def _too_wide() -> RequestError:
+    """Such a body is likely to be past a nearer limit too, which parsing it would have found."""
+    return RequestError(
+        f"The request's JSON is over the limit of {settings.SOTTO_MAX_JSON_VALUES:,} values "
+        f"(SOTTO_MAX_JSON_VALUES). A request may have {settings.SOTTO_MAX_MESSAGES:,} messages, "
+        f"{settings.SOTTO_MAX_TOOLS:,} tools and nesting {settings.SOTTO_MAX_JSON_DEPTH} deep."
+    )
 
 
 def _too_deep() -> RequestError:

@@ -1,6 +1,7 @@
 """The top of the ASGI application, which picks a handler and sees to start-up and shutdown."""
 
 import gc
+from contextlib import suppress
 from typing import Any
 
 from sotto_app.api.body_limit import serve_limited
@@ -48,5 +49,6 @@ async def _lifespan(receive: Receive, send: Send) -> None:
         await receive()
     stop_tidying()
     await upstreams.close()
-    await database.in_thread(totals.flush)
+    with suppress(database.DatabaseDown):
+        await database.in_thread(totals.flush)
     await send({"type": "lifespan.shutdown.complete"})

@@ -66,7 +66,7 @@ def _is_strong(password: str) -> bool:
 def one_start_at_a_time() -> Iterator[None]:
     """Servers that start together would each migrate, and each make an administrator."""
     if connection.vendor == "postgresql":
-        # Not from the pool, which hides why it cannot connect. Closing it frees the lock.
+        # Not from the pool, so that closing it frees the lock.
         with connection.wrap_database_errors:
             own = connection.Database.connect(**connection.get_connection_params(), autocommit=True)  # type: ignore[attr-defined]
         with own:

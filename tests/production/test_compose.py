@@ -79,7 +79,6 @@ def stack(site, postgres, redis_server, upstream):
     site.variables = services["web"]["environment"]
     assert services["worker"]["environment"] == services["migrate"]["environment"] == site.variables
     assert site.run(*services["migrate"]["command"][1:]).returncode == 0
-    assert site.run(*services["worker"]["healthcheck"]["test"][2:]).returncode == 1
     site.web = site.start(*services["web"]["command"][1:], "--port", port)
     site.start(*services["worker"]["command"][1:])
     site.url = start_nginx(site, port)

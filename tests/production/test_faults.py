@@ -11,10 +11,10 @@ import httpx2
 import psutil
 import pytest
 
-from tests.support.client import user
+from tests.support.client import Client, user
 from tests.support.databases import Redis
-from tests.support.environment import eventually
-from tests.support.servers import Site
+from tests.support.environment import eventually, free_port
+from tests.support.servers import KEY, Site
 from tests.support.tools import add_tool
 from tests.support.traffic import Traffic, echo
 from tests.support.upstream import Say, Upstream
@@ -22,22 +22,29 @@ from tests.support.upstream import Say, Upstream
 STREAM = {"model": "scripted", "messages": [user("Hello")], "stream": True}
 
 
-def start(site, upstream, **variables):
+def start(site, upstream):
     upstream.script = echo
-    site.variables |= {"UPSTREAM_BASE_URL": upstream.url, "SOTTO_LEASE_SECONDS": 3, **variables}
-    server = site.serve()
+    server = site.serve(UPSTREAM_BASE_URL=upstream.url, SOTTO_LEASE_SECONDS=3)
     add_tool(server.client, upstream, retry_safe=True)
     return server
 
 
 @pytest.fixture(scope="module")
 def cluster(tmp_path_factory, postgres):
-    """A server with its worker, on PostgreSQL and Redis. It is never restarted."""
+    """A server with its worker, on PostgreSQL and Redis. It is never restarted.
+
+    It has a `twin`, which starts at the same time on the same empty database.
+    """
     site, upstream = Site(tmp_path_factory.mktemp("cluster")), Upstream()
     redis = Redis(site.folder)
     try:
-        server = start(site, upstream, DATABASE_URL=postgres.new_database(), REDIS_URL=redis.url)
-        server.site, server.upstream, server.redis = site, upstream, redis
+        site.variables |= {"DATABASE_URL": postgres.new_database(), "REDIS_URL": redis.url}
+        site.variables |= {"UPSTREAM_BASE_URL": upstream.url, "SOTTO_LEASE_SECONDS": 3}
+        twin = site.start("serve", "--port", port := free_port(), "--no-worker")
+        server = start(site, upstream)
+        twin.url = f"http://127.0.0.1:{port}"
+        twin.wait_for(f"{twin.url}/ready")
+        server.twin, server.upstream, server.redis = twin, upstream, redis
         yield server
     finally:
         site.close()
@@ -56,6 +63,19 @@ def refuses_without_a_model_call(server, upstream):
     assert "Is anyone there?" not in str(upstream.bodies)
 
 
+def test_the_run_of_a_web_process_that_is_killed_mid_stream_fails(cluster, monkeypatch):
+    endless = Say("A long answer, never finished.", hold=threading.Event())
+    monkeypatch.setattr(cluster.upstream, "script", lambda body: endless)
+    doomed = Client(cluster.twin.url, KEY)
+    with doomed.stream("POST", "/v1/chat/completions", json=STREAM) as response:
+        trace = f"/api/runs/{response.headers['X-Sotto-Run-Id']}/"
+        eventually(lambda: cluster.client.get(trace).is_success)
+        cluster.twin.kill()
+        with pytest.raises(httpx2.TransportError):
+            response.read()
+    eventually(lambda: cluster.client.get(trace).json()["status"] == "failed")
+
+
 def test_the_database_stops_and_returns_under_load(cluster, postgres):
     with Traffic([cluster.url]) as traffic:
         traffic.flows()
@@ -65,6 +85,15 @@ def test_the_database_stops_and_returns_under_load(cluster, postgres):
             assert cluster.client.get("/api/runs/").status_code == 503
         finally:
             postgres.start()
+        traffic.flows()
+    assert traffic.discrepancies(cluster.client) == []
+
+
+def test_a_database_that_freezes_is_an_outage(cluster, postgres):
+    with Traffic([cluster.url]) as traffic:
+        with postgres.frozen():
+            assert cluster.client.chat().status == 503
+            refuses_without_a_model_call(cluster, cluster.upstream)
         traffic.flows()
     assert traffic.discrepancies(cluster.client) == []
 
@@ -90,18 +119,6 @@ def test_redis_stops_and_returns_under_load(cluster):
         traffic.flows()
     assert {record.status for record in traffic.records} == {200}
     assert traffic.discrepancies(cluster.client) == []
-
-
-def test_the_run_of_a_web_process_that_is_killed_mid_stream_fails(cluster, upstream):
-    upstream.will(Say("A long answer, never finished.", hold=threading.Event()))
-    doomed = cluster.site.serve("--no-worker", UPSTREAM_BASE_URL=upstream.url)
-    with doomed.client.stream("POST", "/v1/chat/completions", json=STREAM) as response:
-        trace = f"/api/runs/{response.headers['X-Sotto-Run-Id']}/"
-        eventually(lambda: cluster.client.get(trace).is_success)
-        doomed.kill()
-        with pytest.raises(httpx2.TransportError):
-            response.read()
-    eventually(lambda: cluster.client.get(trace).json()["status"] == "failed")
 
 
 def test_the_disk_fills_and_is_cleared_and_then_sigterm_lets_a_request_finish(site, upstream):
@@ -153,8 +170,9 @@ def test_past_each_limit_comes_a_refusal_under_a_memory_cap(cluster):
         for path in ("/v1/chat/completions", "/v1/responses", "/api/skills/", "/admin/login/"):
             chunked = client.post(path, content=(b" " * 2**20 for _ in range(300)))
             assert (chunked.status_code, "SOTTO_MAX_BODY_BYTES" in chunked.text) == (413, True)
-        nested = client.post("/v1/chat/completions", content=b"[" * 30 * 2**20)
-        assert "SOTTO_MAX_JSON_DEPTH" in nested.text
+        for filling in (b"[", b"[],", b'{"a":{}},'):
+            wide = client.post("/v1/chat/completions", content=b"[" + filling * 3 * 2**20)
+            assert "SOTTO_MAX_JSON_VALUES" in wide.text
         skill = {"name": "large", "description": "Large.", "body": "a" * 2**21}
         assert "limit" in client.post("/api/skills/", json=skill).text
         bomb = client.post("/api/skills/import/", files={"file": ("bomb.zip", zip_of_zeros(300))})

@@ -3,6 +3,7 @@ import logging
 import sys
 
 import pytest
+from django.core.management import CommandError, call_command
 from django.db import OperationalError
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -75,3 +76,8 @@ def test_a_log_line_holds_neither_an_exceptions_text_nor_a_secret(as_json):
     assert secret not in line
     assert all(part in line for part in ("ValueError", "test_monitoring.py", "run-1"))
     assert not as_json or json.loads(line)["run_id"] == "run-1"
+
+
+def test_a_workers_health_check_fails_while_none_runs(db):
+    with pytest.raises(CommandError, match="No worker"):
+        call_command("worker", "--check")

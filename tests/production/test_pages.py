@@ -63,9 +63,9 @@ def test_one_address_cannot_try_name_after_name(db):
     assert [sign_in.may_try(f"name {n}", "here") for n in range(21)] == [True] * 20 + [False]
 
 
-def test_guesses_from_many_addresses_leave_each_address_one_try(db):
-    assert all(sign_in.may_try("admin", f"address {n}") for n in range(50))
-    assert [sign_in.may_try("admin", "new") for _ in range(2)] == [True, False]
+def test_after_guesses_from_many_addresses_only_a_known_browser_may_try(db):
+    assert [sign_in.may_try("admin", f"address {n}") for n in range(21)] == [True] * 20 + [False]
+    assert sign_in.may_try("admin", "a browser", is_known=True)
 
 
 def test_addresses_in_one_ipv6_network_count_as_one():
@@ -99,6 +99,12 @@ def test_a_body_over_the_limit_is_refused_by_name(sotto, settings, path, chunked
     response = sotto.post(path, content=iter([b" " * 600] * 2) if chunked else b" " * 1200)
     assert response.status_code == 413
     assert "SOTTO_MAX_BODY_BYTES" in response.text
+
+
+def test_commas_in_text_do_not_count_as_values(sotto, settings):
+    settings.SOTTO_MAX_JSON_VALUES = 50
+    assert sotto.chat('\\", [{' * 100 + "\\").status == 200
+    assert "SOTTO_MAX_JSON_VALUES" in sotto.chat('\\"\\', wide=[0] * 50).error["message"]
 
 
 def test_a_chunked_body_within_the_limit_is_read(sotto):

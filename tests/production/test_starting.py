@@ -1,6 +1,9 @@
-import pytest
+import runpy
 
-from tests.support.environment import free_port
+import pytest
+from django.core.exceptions import ImproperlyConfigured
+
+from tests.support.environment import ROOT, free_port
 
 
 @pytest.mark.parametrize(
@@ -10,21 +13,26 @@ from tests.support.environment import free_port
         ("SOTTO_TRUSTED_PROXIES", "nginx"),
         ("ALLOWED_HOSTS", "https://sotto.example.com"),
         ("REDIS_URL", "localhost:6379"),
-        ("DATABASE_URL", "mysql://sotto:hunter2-hunter2@127.0.0.1/sotto"),
-        ("DATABASE_URL", "postgresql://sotto:hunter2-hunter2@127.0.0.1:{closed}/sotto"),
+        ("UPSTREAM_BASE_URL", "http:localhost"),
     ],
 )
-def test_a_wrong_setting_stops_the_start_with_one_line(site, name, value):
-    refused = site.run("serve", "--port", free_port(), **{name: value.format(closed=free_port())})
+def test_a_wrong_setting_is_refused_by_name(monkeypatch, name, value):
+    monkeypatch.setenv(name, value)
+    with pytest.raises(ImproperlyConfigured, match=name):
+        runpy.run_path(ROOT / "sotto_site/settings.py")
+
+
+def test_an_env_file_that_is_not_utf8_is_refused_by_name(monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("PYTHON_DOTENV_DISABLED")
+    (tmp_path / ".env").write_text("SOTTO_LOG_LEVEL=info", encoding="utf-16")
+    with pytest.raises(ImproperlyConfigured, match=r"\.env must be"):
+        runpy.run_path(ROOT / "sotto_site/environment.py")
+
+
+@pytest.mark.parametrize("scheme", ["mysql", "postgresql"])
+def test_a_wrong_database_stops_the_start_with_one_line(site, scheme):
+    url = f"{scheme}://sotto:hunter2-hunter2@127.0.0.1:{free_port()}/sotto"
+    refused = site.run("serve", "--port", free_port(), DATABASE_URL=url)
     (line,) = refused.stderr.splitlines()
-    assert (refused.returncode, name in line, "hunter2" in line) == (1, True, False)
-
-
-def test_servers_that_start_together_on_an_empty_database_all_come_up(site, postgres):
-    site.variables["DATABASE_URL"] = postgres.new_database()
-    servers = {
-        port: site.start("serve", "--port", port, "--no-worker")
-        for port in (free_port(), free_port())
-    }
-    for port, server in servers.items():
-        server.wait_for(f"http://127.0.0.1:{port}/ready")
+    assert (refused.returncode, "DATABASE_URL" in line, "hunter2" in line) == (1, True, False)

@@ -5,8 +5,10 @@ import shutil
 import subprocess
 import tempfile
 import uuid
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import psutil
 import psycopg
 import redis
 
@@ -37,6 +39,22 @@ class Postgres:
 
     def stop(self):
         self._run("pg_ctl", "-D", "data", "-m", "immediate", "-w", "stop", check=False)
+
+    @contextmanager
+    def frozen(self):
+        """Its connections stay open, and nothing answers on them."""
+        first = psutil.Process(int((self._folder / "data/postmaster.pid").read_text().split()[0]))
+        first.suspend()
+        processes = [first, *first.children()]
+        try:
+            for process in processes:
+                with suppress(psutil.NoSuchProcess):
+                    process.suspend()
+            yield
+        finally:
+            for process in processes:
+                with suppress(psutil.NoSuchProcess):
+                    process.resume()
 
     def new_database(self):
         """The URL of a new, empty database."""

@@ -35,8 +35,6 @@ def check_installation() -> Iterator[Finding]:
 def check_database() -> Finding:
     """An empty database is set up, as by any command. One with data is never migrated here."""
     try:
-        with connection.wrap_database_errors:  # The pool would say only that it had to wait.
-            connection.Database.connect(**connection.get_connection_params()).close()  # type: ignore[attr-defined]
         executor = MigrationExecutor(connection)
         if not executor.loader.applied_migrations:
             call_command("migrate", verbosity=0, interactive=False, skip_checks=True)
