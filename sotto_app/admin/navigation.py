@@ -32,7 +32,7 @@ SKILLS_AND_TOOLS: list[Page] = [
     Page("Skills", "auto_stories", "sotto_app_skill_changelist", "sotto_app.view_skill"),
     Page("Tools", "build", "sotto_app_tool_changelist", "sotto_app.view_tool"),
     Page("MCP servers", "dns", "sotto_app_mcpserver_changelist", "sotto_app.view_mcpserver"),
-    Page("Memory", "neurology", "sotto_app_memory_changelist", "sotto_app.view_memory"),
+    Page("Memory", "bookmarks", "sotto_app_memory_changelist", "sotto_app.view_memory"),
 ]
 
 GATEWAY: list[Page] = [

@@ -1,5 +1,7 @@
 """Template filters for a run's figures and texts."""
 
+import re
+
 from django import template
 
 from sotto_app.models import Run
@@ -16,6 +18,7 @@ TONES = {
     Run.Status.QUEUED: "sotto-info",
 }
 UNKNOWN = "\u2013"
+_MARKS = re.compile(r"^#+ |`|\B\*\*|\*\*\B", re.MULTILINE)
 
 
 @register.filter
@@ -68,3 +71,9 @@ def clip(text: str, length: int) -> str:
 @register.filter
 def readable(text: str) -> str:
     return storable(indented(text))
+
+
+@register.filter
+def plain(text: str) -> str:
+    """For a one-line preview: without the marks of Markdown's headings, bold type and code."""
+    return storable(_MARKS.sub("", text))

@@ -1,5 +1,6 @@
 """Template filters that keep untrusted text inert."""
 
+import re
 from functools import cache
 from typing import TYPE_CHECKING
 
@@ -11,11 +12,13 @@ from sotto_app.models.fields import storable
 
 if TYPE_CHECKING:
     from markdown_it import MarkdownIt
+    from markdown_it.rules_inline import StateInline
 
 register = template.Library()
 register.filter("storable", storable)
 
 LONGEST_MARKDOWN = 100_000
+_OPERATOR = re.compile(r"(?<=[0-9A-Za-z)])\*(?=[0-9A-Za-z(])|(?<=[0-9A-Za-z)])\*\*(?=[0-9])")
 
 
 @register.filter
@@ -36,4 +39,14 @@ def _renderer() -> "MarkdownIt":
     from markdown_it import MarkdownIt
 
     renderer = MarkdownIt("commonmark", {"html": False, "breaks": True})
+    renderer.inline.ruler.before("emphasis", "arithmetic", _arithmetic)
     return renderer.enable(["table", "strikethrough"]).disable("image")
+
+
+def _arithmetic(state: "StateInline", silent: bool) -> bool:
+    """Markdown would take the stars of 17*20+17*3 for emphasis, and show 1720+173."""
+    operator = _OPERATOR.match(state.src, state.pos, state.posMax)
+    if operator:
+        state.pending += "" if silent else operator[0]
+        state.pos = operator.end()
+    return bool(operator)

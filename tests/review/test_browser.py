@@ -68,6 +68,14 @@ def test_a_link_to_a_step_of_a_long_run_shows_that_step(long_run, server, admin_
     expect(admin_page.locator("#step-41 .review-thought")).to_be_in_viewport()
 
 
+def test_text_folds_only_while_it_is_long(sotto, server, admin_page):
+    admin_page.set_viewport_size({"width": 320, "height": 900})
+    admin_page.goto(f"{server}{RUNS}{sotto.chat('word ' * 150).run_id}/")
+    expect(admin_page.get_by_text("Show more")).to_be_visible()
+    admin_page.set_viewport_size({"width": 1360, "height": 900})
+    expect(admin_page.get_by_text("Show more")).to_be_hidden()
+
+
 def test_html_scripts_and_images_stay_inert_on_every_page(
     sotto, new_client, server, admin_page, upstream, new_upstream
 ):

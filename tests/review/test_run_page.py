@@ -4,10 +4,12 @@ import re
 
 import pytest
 
+from sotto_app.admin.review import run_page
 from sotto_app.core.steps import Step
 from sotto_app.models import Rating, Run
 from sotto_app.services.runs import store
 from sotto_app.services.runs.change import Change
+from sotto_app.templatetags.sotto import markdown
 from tests.support.client import user
 from tests.support.runs import planned, queue, steps
 from tests.support.tools import add_tool
@@ -78,6 +80,35 @@ def test_a_conversation_reads_as_one_thread(sotto, reviewer, upstream):
     assert "Turn 2 of 2" in reviewer.get(f"{RUNS}{second}/").text
     thread = reviewer.get(f"{RUNS}{second}/conversation/").text.partition("review-thread")[2]
     assert re.findall(r"[A-Z]+-\d", thread) == ["ASK-1", "REPLY-1", "ASK-2", "REPLY-2"]
+
+
+def test_a_long_conversation_opens_at_the_runs_own_page(sotto, reviewer, monkeypatch):
+    monkeypatch.setattr(run_page, "TURNS_A_PAGE", 1)
+    first = sotto.chat("ASK-1")
+    second = sotto.chat([user("ASK-1"), first.message, user("ASK-2")]).run_id
+    for query, shown in [({}, second), ({"page": 1}, first.run_id)]:
+        page = reviewer.get(f"{RUNS}{second}/conversation/", query).text
+        assert re.findall(r'id="run-(.*?)"', page) == [shown]
+
+
+def test_only_the_chosen_sample_is_shown_as_the_answer(sotto, reviewer, upstream):
+    upstream.script = lambda body: Say("It is **four**.")
+    run = sotto.chat(thinking={"samples": 2}).run_id
+    titles = re.findall(r"<h2>([\w ]*[Aa]nswer)</h2>", reviewer.get(f"{RUNS}{run}/").text)
+    assert titles == ["Candidate answer", "Candidate answer", "Answer"]
+    assert ">It is four.<" in reviewer.get(RUNS).text
+
+
+@pytest.mark.parametrize(
+    ("text", "shown"),
+    [
+        ("17*20+17*3", "17*20+17*3"),
+        ("a*(b+c)*d, 2**3+x**2", "a*(b+c)*d, 2**3+x**2"),
+        ("*so* **2*3*4**", "<em>so</em> <strong>2*3*4</strong>"),
+    ],
+)
+def test_arithmetic_keeps_its_stars(text, shown):
+    assert markdown(text) == f"<p>{shown}</p>\n"
 
 
 def test_a_long_run_costs_no_more_queries_and_a_bounded_page(

@@ -8,7 +8,7 @@ from django.contrib.auth.decorators import permission_required
 from django.http import HttpRequest
 from django.urls import URLPattern, path
 
-from sotto_app.admin.review import actions, run_list, run_page
+from sotto_app.admin.review import actions, run_list, run_page, texts
 from sotto_app.models import Run
 
 
@@ -29,9 +29,9 @@ class RunAdmin(admin.ModelAdmin):
             page("<uuid:id>/change/", run_page.run_page, "stock_address"),
             page("<uuid:id>/live/", run_page.live, "live"),
             page("<uuid:id>/conversation/", run_page.conversation, "conversation"),
-            page("<uuid:id>/messages/", run_page.messages, "messages"),
-            page("<uuid:id>/steps/<int:position>/", run_page.whole_step, "step"),
-            page("<uuid:id>/steps/<int:position>/request/", run_page.upstream_request, "request"),
+            page("<uuid:id>/messages/", texts.messages, "messages"),
+            page("<uuid:id>/steps/<int:position>/", texts.whole_step, "step"),
+            page("<uuid:id>/steps/<int:position>/request/", texts.upstream_request, "request"),
             page("<uuid:id>/neighbour/<slug:side>/", run_list.neighbour, "neighbour"),
             page("<uuid:id>/rate/", actions.rate, "rate", "add_rating"),
             page("<uuid:id>/decide/", actions.decide, "decide", "change_run"),

@@ -105,6 +105,10 @@ def traffic_charts(traffic: Traffic, subject: str) -> list[Chart]:
     return [_chart(measure, cells, traffic.total) for measure in MEASURES]
 
 
+def legend_of(names: list[str]) -> list[str]:
+    return [*names[:COLOURS], "Others"] if len(names) > COLOURS + 1 else names
+
+
 def _chart(measure: Measure, cells: dict[datetime, list[Sums]], total: Sums) -> Chart:
     values = {start: [measure.read(sums) or 0 for sums in row] for start, row in cells.items()}
     heights = {

@@ -6,7 +6,7 @@ from django.conf import settings
 from django.http import HttpRequest
 
 from sotto_app.admin.navigation import sidebar
-from sotto_app.admin.review.charts import COLOURS, traffic_charts
+from sotto_app.admin.review.charts import legend_of, traffic_charts
 from sotto_app.models import Run
 from sotto_app.services.review import indexing, overview
 
@@ -33,9 +33,7 @@ def home(request: HttpRequest, context: dict[str, Any]) -> dict[str, Any]:
             "period": period,
             "by": subject,
             "charts": traffic_charts(traffic, subject),
-            "legend": [*list(traffic.totals[subject])[:COLOURS], "Others"][
-                : len(traffic.totals[subject])
-            ],
+            "legend": legend_of(list(traffic.totals[subject])),
             "tables": {
                 name: list(rows.items())[:MOST_ROWS] for name, rows in traffic.totals.items()
             },

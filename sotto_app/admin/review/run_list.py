@@ -5,17 +5,19 @@ from contextlib import suppress
 from uuid import UUID
 
 from asgiref.sync import sync_to_async
-from django.contrib import admin, messages
+from django.contrib import messages
 from django.db import connection
 from django.http import HttpRequest, HttpResponse, HttpResponseBadRequest, StreamingHttpResponse
 from django.http.response import HttpResponseBase
-from django.shortcuts import redirect, render
+from django.shortcuts import redirect
 from django.urls import reverse
 
+from sotto_app.admin.review.frame import framed
 from sotto_app.models import ApiKey, Model, Run, Skill, Tool
 from sotto_app.services.review import exports, indexing
 from sotto_app.services.review.filters import FilterForm
 from sotto_app.services.review.finding import find, in_order, page_of
+from sotto_app.services.review.story import answers_of
 
 PAGE = 50
 ALWAYS_SHOWN = ("q", "status", "score")
@@ -25,7 +27,6 @@ MOST_SUGGESTIONS = 200
 def run_list(request: HttpRequest) -> HttpResponse:
     form = FilterForm(request.GET)
     context = {
-        "title": "Runs",
         "form": form,
         "query": query_of(request),
         "formats": exports.FORMATS,
@@ -41,9 +42,11 @@ def run_list(request: HttpRequest) -> HttpResponse:
         filters, newer = form.filters(), _run_id(request, "after")
         page = page_of(filters, PAGE, newer or _run_id(request, "before"), newer=bool(newer))
         runs = Run.objects.defer("plan", "details").prefetch_related("skills", "ratings")
-        context |= {"page": page, "runs": in_order(runs, page.ids)}
+        answers = answers_of(page.ids)
+        rows = [(run, answers.get(run.id)) for run in in_order(runs, page.ids)]
+        context |= {"page": page, "rows": rows}
         context["is_behind"] = bool(filters.q) and indexing.is_behind()
-    return render(request, "sotto/review/list.html", admin.site.each_context(request) | context)
+    return framed(request, "list", "Runs", None, **context)
 
 
 def query_of(request: HttpRequest) -> str:

@@ -1,20 +1,20 @@
-"""A run's page, and the pages that show more of it."""
+"""A run's page, and the thread of its conversation."""
 
-from contextlib import suppress
 from typing import Any
 from uuid import UUID
 
-from django.contrib import admin
-from django.http import Http404, HttpRequest, HttpResponse
+from django.core.paginator import Paginator
+from django.db.models import QuerySet
+from django.http import HttpRequest, HttpResponse
 from django.shortcuts import get_object_or_404, render
 
 from sotto_app.admin.review.charts import spending_chart
+from sotto_app.admin.review.frame import framed
 from sotto_app.admin.review.run_list import query_of
-from sotto_app.models import Rating, Run, Skill
-from sotto_app.runtime import codec
-from sotto_app.services.review import sent, story
+from sotto_app.models import Rating, Run
+from sotto_app.services.review import asked, story
 from sotto_app.services.review.spending import spending_of
-from sotto_app.services.runs.plans import load_run, messages_of, steps_of
+from sotto_app.services.runs.plans import messages_of, steps_of
 
 # A page shows about this much of its steps' text. The rest of a step is a click away.
 PAGE_CHARACTERS = 1_000_000
@@ -29,17 +29,16 @@ STRATEGIES = {
     "hidden_native": "The model's own, hidden",
     "off": "Off",
 }
+ORIGINS = {"chat": "An application (chat)", "responses": "An application (Responses)"}
 
 
 def run_page(request: HttpRequest, id: UUID) -> HttpResponse:
     run = get_object_or_404(Run.objects.select_related("key"), id=id)
-    ratings = list(run.ratings.all())
-    turns = Run.objects.filter(conversation=run.conversation)
-    names = [skill["name"] for skill in _skills(run)]
-    pages = dict(Skill.objects.filter(name__in=names).values_list("name", "pk"))
+    ratings, turns = list(run.ratings.all()), _turns_with(run)
     context = _progress(request, run) | {
-        "asked": story.request_of(messages_of(run)),
-        "skills": [skill | {"pk": pages.get(skill["name"])} for skill in _skills(run)],
+        "asked": asked.request_of(messages_of(run)),
+        "skills": asked.skills_of(run),
+        "origin": ORIGINS.get(run.origin, run.origin.capitalize()),
         "strategy": STRATEGIES.get(run.strategy, run.strategy),
         "metadata": list(run.metadata.items()),
         "own_rating": next((r for r in ratings if r.reviewer_id == request.user.pk), None),
@@ -48,7 +47,7 @@ def run_page(request: HttpRequest, id: UUID) -> HttpResponse:
         "turn": turns.filter(id__lte=run.id).count(),
         "turns": turns.count(),
     }
-    return _page(request, "run", run, str(run), context)
+    return framed(request, "run", str(run), **context)
 
 
 def live(request: HttpRequest, id: UUID) -> HttpResponse:
@@ -78,75 +77,22 @@ def _progress(request: HttpRequest, run: Run) -> dict[str, Any]:
     }
 
 
-def _skills(run: Run) -> list[dict[str, Any]]:
-    """Each skill that fired, with the text that the model was given."""
-    texts = run.setup.body.get("skill_texts", []) if run.setup else []
-    fired = zip(run.plan.get("skills", []), texts, strict=True)
-    return [skill | {"text": text} for skill, text in fired]
-
-
 def conversation(request: HttpRequest, id: UUID) -> HttpResponse:
+    """It opens at the page that holds this run."""
     run = get_object_or_404(Run, id=id)
-    runs = Run.objects.filter(conversation=run.conversation).order_by("id")
-    with suppress(ValueError):
-        runs = runs.filter(id__gt=UUID(request.GET.get("after", "")))
-    page = list(runs.select_related("last_message").prefetch_related("skills")[: TURNS_A_PAGE + 1])
+    runs = _turns_with(run).select_related("last_message").prefetch_related("skills")
+    own_page = runs.filter(id__lt=run.id).count() // TURNS_A_PAGE + 1
+    page = Paginator(runs, TURNS_A_PAGE).get_page(request.GET.get("page", own_page))
     turns = [
         (
             each,
-            each.last_message and story.said(0, each.last_message.body),
+            each.last_message and asked.said(each.last_message.body),
             story.gist_of(steps_of(each)),
         )
-        for each in page[:TURNS_A_PAGE]
+        for each in page
     ]
-    later = page[-2].id if len(page) > TURNS_A_PAGE else None
-    return _page(request, "conversation", run, "Conversation", {"turns": turns, "later": later})
+    return framed(request, "conversation", "Conversation", run, turns=turns, page=page)
 
 
-def messages(request: HttpRequest, id: UUID) -> HttpResponse:
-    run = get_object_or_404(Run, id=id)
-    return _text(request, run, "Every message of the request", _as_json(messages_of(run)))
-
-
-def whole_step(request: HttpRequest, id: UUID, position: int) -> HttpResponse:
-    run = get_object_or_404(Run, id=id)
-    step = get_object_or_404(run.steps, position=position).as_step()
-    return _text(
-        request, run, f"Step {position}: {step.type.replace('_', ' ')}", step.text, position
-    )
-
-
-def upstream_request(request: HttpRequest, id: UUID, position: int) -> HttpResponse:
-    run = get_object_or_404(Run, id=id)
-    steps = steps_of(run)
-    if position >= len(steps):
-        raise Http404
-    title = f"The request sent at step {position}"
-    made = sent.request_at(load_run(run).plan, steps, position) if run.setup_id else None
-    if made is None or ("parent" in run.details and _is_inherited(run, steps[position].data)):
-        note = "This run did not make that call. If it is a fork, its parent shows the request."
-        return _text(request, run, title, "", position, note)
-    note = f"POST {made.path} to the upstream “{steps[position].data['upstream']}”."
-    return _text(request, run, title, _as_json(made.body), position, note)
-
-
-def _is_inherited(run: Run, call: dict[str, Any]) -> bool:
-    return bool(call.get("started", 0) < run.created_at.timestamp())
-
-
-def _as_json(value: object) -> str:
-    return story.indented(codec.dumps(value).decode(), longest=None)
-
-
-def _text(
-    request: HttpRequest, run: Run, title: str, text: str, position: int = 0, note: str = ""
-) -> HttpResponse:
-    return _page(request, "text", run, title, {"text": text, "position": position, "note": note})
-
-
-def _page(
-    request: HttpRequest, name: str, run: Run, title: str, context: dict[str, Any]
-) -> HttpResponse:
-    frame = admin.site.each_context(request) | {"title": title, "run": run}
-    frame |= {"opts": Run._meta, "original": run}
-    return render(request, f"sotto/review/{name}.html", frame | context)
+def _turns_with(run: Run) -> QuerySet[Run]:
+    return Run.objects.filter(conversation=run.conversation).order_by("id")

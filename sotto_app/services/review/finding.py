@@ -15,6 +15,7 @@ from sotto_app.models import Rating, Run, RunLabel, RunSkill, SearchEntry, Store
 from sotto_app.services.review import search
 from sotto_app.services.review.filters import SCORES, UNRATED, Filters
 from sotto_app.services.review.indexing import catch_up
+from sotto_app.services.review.words import words_in
 
 FEW = 500  # so few runs are sorted faster than they are come across
 FIRST_WINDOW = 500
@@ -149,7 +150,7 @@ def _search(
     text: str, runs: QuerySet[Run], count: int, beside: UUID | None, newer: bool
 ) -> list[UUID]:
     """In the order in which runs ended. A common word fills its page from the first window."""
-    words = search.words_in(text)[:MOST_WORDS]
+    words = words_in(text)[:MOST_WORDS]
     if beside is None:
         catch_up()
     found: list[UUID] = []
@@ -170,9 +171,7 @@ def _windows(beside: UUID | None, newer: bool) -> Iterator[tuple[int, int]]:
     numbers = SearchEntry.objects.order_by("-id").values_list("id", flat=True)
     top, width = numbers.first() or 0, FIRST_WINDOW
     edge = numbers.filter(run=beside).first() if beside else top + 1
-    if (
-        edge is None
-    ):  # That run was deleted meanwhile, or has not ended: take its neighbour's place.
+    if edge is None:  # That run is deleted, or has not ended: take its neighbour's place.
         edge = (numbers.filter(run__lt=beside).order_by("-run_id").first() or 0) + (not newer)
     while edge < top if newer else edge > 1:
         yield (edge + 1, edge + width) if newer else (edge - width, edge - 1)

@@ -1,11 +1,8 @@
 """The full-text index: FTS5 on SQLite, and a GIN index on PostgreSQL.
 
-Text is split into words here, so both databases find the same runs, and nothing that a person
-types is ever read as a query language. Whoever deletes runs calls `forget` first.
+Whoever deletes runs calls `forget` first.
 """
 
-import re
-import unicodedata
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any, NamedTuple
@@ -18,19 +15,13 @@ from django.db.models.expressions import RawSQL
 from sotto_app.core.messages import Message, text_of
 from sotto_app.models import Run, SearchEntry, StoredMessage, StoredStep
 from sotto_app.runtime import codec
+from sotto_app.services.review.words import words_in
 from sotto_app.services.runs.bulk import insert
 
-LONGEST_WORD = 64
 MOST_CHARACTERS = 2_000_000  # of one run's text
 MOST_BYTES = 400_000  # of one run's distinct words; a tsvector holds 1 MB
 SEARCHED_STEPS = ("answer", "remark", "thinking", "tool_call", "error")
 SEARCHED_ROLES = ("user", "tool")
-
-_ACCENTS = re.compile("[\u0300-\u036f]")
-# These scripts put no spaces between words, so each letter and each pair of letters counts as one.
-_UNSPACED = re.compile("[\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff\uac00-\ud7a3]+")
-_WORD = re.compile(r"(?:[^\W_]|[\u0900-\u0963\u0966-\u0dff])+")  # Indic vowel signs are not \w.
-_ASCII_WORD = re.compile("[a-z0-9]+")
 
 # Walks back from each run's last message, for as long as the condition holds. A large body may
 # hold images, so it is left to be read by itself.
@@ -56,21 +47,6 @@ _HAS_STEMS = """
 class Document(NamedTuple):
     words: str
     messages: int
-
-
-def words_in(text: str) -> list[str]:
-    """Its distinct words, in lower case and without accents."""
-    if text.isascii():
-        found = _ASCII_WORD.findall(text.lower())
-    else:
-        plain = _ACCENTS.sub("", unicodedata.normalize("NFKD", text).casefold())
-        found = _WORD.findall(_UNSPACED.sub(_spaced, unicodedata.normalize("NFC", plain)))
-    return [word[:LONGEST_WORD] for word in dict.fromkeys(found)]
-
-
-def _spaced(match: re.Match[str]) -> str:
-    letters = match[0]
-    return " ".join(["", *letters, *map(str.__add__, letters, letters[1:]), ""])
 
 
 def documents_of(run_ids: Collection[UUID], condition: str = _IS_NEW) -> dict[UUID, Document]:

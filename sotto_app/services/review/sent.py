@@ -11,11 +11,17 @@ from sotto_app.core.decide import decide
 from sotto_app.core.outgoing.request import UpstreamRequest, request_for
 from sotto_app.core.plan import Plan
 from sotto_app.core.steps import Step
+from sotto_app.models import Run
+from sotto_app.services.runs.plans import load_run
 
 
-def request_at(plan: Plan, steps: Sequence[Step], position: int) -> UpstreamRequest | None:
-    """None where the step is no call, or a fork copied it from a run with another plan."""
+def request_at(run: Run, steps: Sequence[Step], position: int) -> UpstreamRequest | None:
+    """None where the step is no call, or a fork copied it from its parent."""
     data = steps[position].data
+    is_copied = "parent" in run.details and data.get("started", 0) < run.created_at.timestamp()
+    if is_copied or not run.setup_id:
+        return None
+    plan = load_run(run).plan
     where = (data.get("upstream"), data.get("model"))
     target = next((each for each in plan.targets if (each.upstream, each.model) == where), None)
     ask = target and _ask_behind(plan, steps, position)

@@ -32,8 +32,7 @@ def _spent(scene: Scene) -> Spent | None:
         return None
     when = (scene.position, data.get("started", 0), data["seconds"])
     if scene.step.type == "model_call":
-        label = f"{scene.branch}: {scene.purpose.lower()}" if scene.branch else scene.purpose
-        return Spent(label, "model", *when, scene.usage)
+        return Spent(scene.branch or scene.purpose, "model", *when, scene.usage)
     if scene.step.type == "error":
         return Spent("Failed attempt", "error", *when)
     return Spent(scene.step.name, "error" if scene.trouble else "tool", *when)

@@ -1,14 +1,17 @@
 """A run's steps as a person reads them: what was said, and each tool call beside its result."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
+from uuid import UUID
 
-from sotto_app.core.messages import INSTRUCTION_ROLES, Message, parse_json, text_of
+from sotto_app.core.messages import parse_json
 from sotto_app.core.steps import Step
 from sotto_app.core.usage import Usage
+from sotto_app.models import StoredStep
 
-EARLIER_MESSAGES = 20
+ANSWER_START = 200
+MOST_TOOLS = 20
 LONGEST_INDENTED = 100_000
 HEADINGS = {  # a title and an icon
     "thinking": ("Thinking", "psychology"),
@@ -35,6 +38,7 @@ class Scene:
     branch: str = ""  # its name, in a run that has several
     approval: "Scene | None" = None
     result: "Scene | None" = None
+    is_candidate: bool = False  # a sample's answer, which the client was not given
     awaiting: bool = False
     started: bool = False
     marks: list[int] = field(default_factory=list)  # the positions of the steps that it gathers
@@ -47,6 +51,8 @@ class Scene:
     def title(self) -> str:
         if self.step.type == "error":
             return self.trouble
+        if self.is_candidate:
+            return "Candidate answer"
         return self.step.name or HEADINGS.get(self.step.type, HEADINGS["notice"])[0]
 
     @property
@@ -75,24 +81,6 @@ class Scene:
 
 
 @dataclass(frozen=True, slots=True)
-class Said:
-    """One message of the request."""
-
-    index: int
-    role: str
-    text: str
-    attachments: list[str]  # named, and never loaded
-
-
-@dataclass(frozen=True, slots=True)
-class Request:
-    instructions: list[Said]
-    left_out: int  # messages before `earlier`
-    earlier: list[Said]
-    new: list[Said]  # since the last reply
-
-
-@dataclass(frozen=True, slots=True)
 class Gist:
     """How a run ended, for a thread of many."""
 
@@ -116,6 +104,8 @@ def scenes_of(steps: Sequence[Step], branch_name: str = "Branch") -> list[Scene]
     if any(step.data.get("kind") == "chosen" for step in steps):
         for scene in scenes[-2:]:  # The verdict and the answer belong to no one sample.
             scene.branch = ""
+        for scene in scenes[:-2]:
+            scene.is_candidate = scene.step.type == "answer"
     return scenes
 
 
@@ -129,12 +119,18 @@ def _gather(call: Scene, later: Scene) -> None:
         call.result = later
 
 
+def answers_of(run_ids: Collection[UUID]) -> dict[UUID, str]:
+    """The start of each run's last answer."""
+    rows = StoredStep.objects.filter(run__in=run_ids, type="answer", branch=0)
+    return {id: body.get("text", "")[:ANSWER_START] for id, body in rows.values_list("run", "body")}
+
+
 def gist_of(steps: Sequence[Step]) -> Gist:
     def last(kind: str) -> str:
         return next((step.text for step in reversed(steps) if step.type == kind), "")
 
     tools = dict.fromkeys(step.name for step in steps if step.type == "tool_call")
-    return Gist(last("thinking"), list(tools)[:EARLIER_MESSAGES], last("answer") or last("remark"))
+    return Gist(last("thinking"), list(tools)[:MOST_TOOLS], last("answer") or last("remark"))
 
 
 def indented(text: str, longest: int | None = LONGEST_INDENTED) -> str:
@@ -146,29 +142,3 @@ def indented(text: str, longest: int | None = LONGEST_INDENTED) -> str:
         return json.dumps(value, indent=2, ensure_ascii=False)
     except RecursionError:
         return text
-
-
-def request_of(messages: Sequence[Message]) -> Request:
-    talk = [at for at, message in enumerate(messages) if message["role"] not in INSTRUCTION_ROLES]
-    replies = [n for n, at in enumerate(talk[:-1], 1) if messages[at]["role"] == "assistant"]
-    split = max(replies[-1] if replies else 0, len(talk) - EARLIER_MESSAGES)
-    left_out = max(0, split - EARLIER_MESSAGES)
-    instructions = [
-        at for at, message in enumerate(messages) if message["role"] in INSTRUCTION_ROLES
-    ]
-    first, earlier, new = (
-        [said(at, messages[at]) for at in part]
-        for part in (instructions[:EARLIER_MESSAGES], talk[left_out:split], talk[split:])
-    )
-    return Request(first, left_out, earlier, new)
-
-
-def said(index: int, message: Message) -> Said:
-    content, calls = message.get("content"), message.get("tool_calls")
-    parts = (
-        [part for part in content if isinstance(part, dict)] if isinstance(content, list) else []
-    )
-    kinds = [str(part.get("type", "text"))[:40] for part in parts]
-    attached = [k.removeprefix("input_").removesuffix("_url") for k in kinds if k != "text"]
-    attached += ["tool call"] * len(calls) if isinstance(calls, list) else []
-    return Said(index, message["role"], text_of(message), attached[:EARLIER_MESSAGES])

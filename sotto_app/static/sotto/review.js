@@ -3,32 +3,38 @@
 const FOLD_PIXELS = 320;
 const POLL_MILLISECONDS = 1000;
 
-// Long text folds. It is measured when it first has a size, which may be when its step is opened.
-const unfolded = new Set();
+// Long text folds. It is measured whenever its size changes: its step is opened, or the window resized.
+const unfolded = new Set(); // by id where there is one, since a live update replaces the element
+const buttons = new WeakMap();
 let linkedStep = document.getElementById(location.hash.slice(1))?.closest("section, p");
 linkedStep?.querySelector("details")?.setAttribute("open", "");
 
 const folding = new ResizeObserver((entries) => {
-  const long = entries.filter(({ contentRect }) => contentRect.height > FOLD_PIXELS);
   if (!entries.some(({ contentRect }) => contentRect.height)) return; // The theme hides the page at first.
-  long.forEach(({ target }) => folding.unobserve(target));
   requestAnimationFrame(() => {
-    long.forEach(({ target }) => fold(target));
+    const lengths = entries.map(({ target }) => [target, target.scrollHeight > FOLD_PIXELS]);
+    lengths.forEach(([text, isLong]) => fold(text, isLong));
     linkedStep?.scrollIntoView(); // Folding has moved it.
     linkedStep = null;
   });
 });
 
-function fold(text) {
+function fold(text, isLong) {
+  const isWhole = unfolded.has(text.id || text);
+  text.classList.toggle("review-folded", isLong && !isWhole);
+  if (isLong && !buttons.has(text)) buttons.set(text, addFoldButton(text));
+  if (!buttons.has(text)) return;
+  Object.assign(buttons.get(text), { hidden: !isLong, textContent: isWhole ? "Show less" : "Show more" });
+}
+
+function addFoldButton(text) {
   const button = Object.assign(document.createElement("button"), { className: "sotto-link review-small" });
-  const show = (whole) => {
-    text.classList.toggle("review-folded", !whole);
-    button.textContent = whole ? "Show less" : "Show more";
-    if (text.id) unfolded[whole ? "add" : "delete"](text.id);
-  };
-  button.addEventListener("click", () => show(text.classList.contains("review-folded")));
+  button.addEventListener("click", () => {
+    if (!unfolded.delete(text.id || text)) unfolded.add(text.id || text);
+    fold(text, true);
+  });
   text.after(button);
-  show(unfolded.has(text.id));
+  return button;
 }
 
 function watchLongText(root) {
