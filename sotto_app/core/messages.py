@@ -8,6 +8,7 @@ Json: TypeAlias = dict[str, Any]
 Message: TypeAlias = dict[str, Any]
 
 INSTRUCTION_ROLES = ("system", "developer")
+REASONING_ITEMS = "reasoning_items"  # where a message holds a Responses API's sealed reasoning
 
 
 def text_of(message: Message) -> str:

@@ -55,7 +55,11 @@ OPENAI: Rules = [
 ]
 
 PROVIDERS: dict[str, Rules] = {
-    "generic": [(ALWAYS_REASONS, VISIBLE), *OPENAI_REASONERS],
+    "generic": [
+        (ALWAYS_REASONS, VISIBLE),
+        (r"gpt-oss", {**EFFORT, "efforts": THREE_EFFORTS}),
+        *OPENAI_REASONERS,
+    ],
     "openai": OPENAI,
     "azure": [*OPENAI, (ANY, {"auth": "azure"})],
     "vllm": [

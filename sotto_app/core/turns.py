@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 
 from sotto_app.core.messages import Json, Message
 from sotto_app.core.steps import Step
@@ -58,6 +59,12 @@ class Turn:
     @property
     def purpose(self) -> str:
         return str(self.data["purpose"])
+
+    @property
+    def blocks(self) -> list[str]:
+        """Its thinking, in the blocks in which the model wrote it."""
+        edges = pairwise([0, *self.data.get("later_blocks", ()), None])
+        return [block for start, end in edges if (block := self.thinking[start:end].strip())]
 
 
 @dataclass(slots=True)
@@ -181,7 +188,7 @@ def thinking_of(turns: Iterable[Turn]) -> str:
 
 
 def usage_of(steps: Iterable[Step]) -> Usage:
-    return sum((Usage(*call["usage"]) for call in _charged(steps)), Usage())
+    return Usage(*map(sum, zip(*[call["usage"] for call in _charged(steps)], strict=True)))
 
 
 def cost_of(steps: Iterable[Step]) -> float | None:

@@ -11,7 +11,7 @@ from sotto_app.core.equipment import ToolSpec
 from sotto_app.core.errors import UpstreamError
 from sotto_app.core.events import AnswerDelta, Done, ThinkingDelta, ToolCall
 from sotto_app.core.messages import Json, Message
-from sotto_app.core.outcome import Outcome
+from sotto_app.core.outcome import Choice
 from sotto_app.core.plan import Plan, Target, tool_name
 from sotto_app.core.providers import profile_for, provider_of
 from sotto_app.core.steps import Step
@@ -133,10 +133,11 @@ def _result(loop: Loop, shell: LibraryShell, done: Done) -> ThinkingResult:
     if outcome.problem:
         raise shell.refusal or UpstreamError(outcome.problem.message, outcome.problem.status)
     choice = outcome.choices[0]
+    story = _story(loop.steps, choice)
     return ThinkingResult(
         choice.content.strip(),
-        [thought.strip() for thought in choice.thinking],
-        _story(loop.steps, outcome),
+        [step.text for step in story if step.type == "thinking"],
+        [step.as_dict() for step in story],
         [call.as_openai() for call in choice.calls],
         shell.last_response,
         outcome.usage.as_openai(),
@@ -144,15 +145,14 @@ def _result(loop: Loop, shell: LibraryShell, done: Done) -> ThinkingResult:
     )
 
 
-def _story(steps: list[Step], outcome: Outcome) -> list[Json]:
+def _story(steps: list[Step], choice: Choice) -> list[Step]:
     """The steps that readers see, with each tool's result right after its call."""
-    choice, story = outcome.choices[0], []
+    story: list[Step] = []
     for turn in turns_behind(steps, choice.branch):
-        if turn.thinking:
-            story.append(Step("thinking", text=turn.thinking.strip()))
+        story += [Step("thinking", text=block) for block in turn.blocks]
         for call in turn.calls:
             if call.result:
                 story += [steps[call.position], call.result]
     if not choice.calls:
         story.append(Step("answer", text=choice.content.strip()))
-    return [step.as_dict() for step in story]
+    return story

@@ -26,10 +26,8 @@ NAMED_FIELDS = (
 # What is read from a response that cannot dump itself, such as a test's stand-in.
 _CALL = {"id": str, "index": int, "function": {"name": str, "arguments": str}}
 _MESSAGE = {"content": str, "reasoning_content": str, "reasoning": str, "tool_calls": _CALL}
-_RESPONSE = {
-    "choices": {"message": _MESSAGE, "delta": _MESSAGE, "finish_reason": str},
-    "usage": {"prompt_tokens": int, "completion_tokens": int},
-}
+_CHOICE = {"message": _MESSAGE, "delta": _MESSAGE, "finish_reason": str}
+_USAGE = {"prompt_tokens": int, "completion_tokens": int}
 
 
 @dataclass
@@ -119,7 +117,9 @@ def _as_payload(response: Any) -> Json:
         return response
     if hasattr(type(response), "model_dump") and hasattr(type(response), "model_fields"):
         return dict(response.model_dump(warnings=False))
-    return dict(_read(response, _RESPONSE) or {})
+    choices = [response.choices[0]] if getattr(response, "choices", None) else []
+    usage = getattr(response, "usage", None)
+    return {"choices": _read(choices, _CHOICE), "usage": _read(usage, _USAGE)}
 
 
 def _read(value: Any, shape: Any) -> Any:

@@ -1,6 +1,5 @@
 """Calling an upstream over HTTP, through the openai SDK's raw `post` on its aiohttp transport."""
 
-import re
 from contextlib import aclosing
 from time import monotonic
 from urllib.parse import parse_qsl, quote, unquote
@@ -9,22 +8,20 @@ import aiohttp
 import httpx2
 import openai
 
-from sotto_app.core.errors import UpstreamError
-from sotto_app.core.incoming.failures import broken, key_refused, upstream_error
+from sotto_app.core.incoming.failures import broken
 from sotto_app.core.messages import Json
 from sotto_app.core.plan import Target
 from sotto_app.runtime import codec
 from sotto_app.runtime.endpoint import Endpoint
 from sotto_app.runtime.loop import Payloads
 from sotto_app.runtime.sse import EventStream, as_payload
+from sotto_app.runtime.upstream_errors import refusal, unreachable, without_key
 
 CONNECT_SECONDS = 10
 IDLE_SECONDS = 4  # under the 5 s after which many servers close an idle connection
 MOST_CONNECTIONS = 20_000
 LARGEST_REPLY = 256 * 2**20
 
-_ABOUT_THE_KEY = re.compile(r"key|auth|token|credential|permission|access|forbidden", re.I)
-_INVALID_KEY = re.compile(r"api.?key.{0,12}(not valid|invalid|expired)|valid api.?key", re.I)
 _NETWORK_ERRORS = (openai.APIConnectionError, httpx2.HTTPError, aiohttp.ClientError, TimeoutError)
 
 
@@ -68,9 +65,9 @@ class UpstreamClient:
             finally:
                 await response.aclose()
         except openai.APIStatusError as error:
-            raise _refusal(endpoint, error.response) from None
+            raise refusal(endpoint, error.response) from None
         except _NETWORK_ERRORS as error:
-            raise _unreachable(endpoint, error) from None
+            raise unreachable(endpoint, error) from None
 
     async def _request(
         self, endpoint: Endpoint, target: Target, path: str, body: Json | None
@@ -114,9 +111,9 @@ async def _events(response: httpx2.Response, endpoint: Endpoint) -> Payloads:
         size += len(received)
         _check(endpoint, size, heard)
         if payloads := stream.feed(received):
-            yield _without_key(endpoint, payloads)
+            yield without_key(endpoint, payloads)
             heard = monotonic()
-    yield _without_key(endpoint, stream.close())
+    yield without_key(endpoint, stream.close())
 
 
 async def _whole(response: httpx2.Response, endpoint: Endpoint) -> Payloads:
@@ -131,7 +128,7 @@ async def _whole(response: httpx2.Response, endpoint: Endpoint) -> Payloads:
             raise broken("is not JSON") from None
         stream = EventStream()  # Some servers stream under the wrong content type.
         payloads = stream.feed(bytes(body)) + stream.close()
-    yield _without_key(endpoint, payloads)
+    yield without_key(endpoint, payloads)
 
 
 def _check(endpoint: Endpoint, size: int, since: float) -> None:
@@ -140,44 +137,3 @@ def _check(endpoint: Endpoint, size: int, since: float) -> None:
         raise broken(f"is larger than {LARGEST_REPLY // 2**20} MB")
     if monotonic() - since > endpoint.timeout:
         raise TimeoutError
-
-
-def _without_key(endpoint: Endpoint, payloads: list[Json]) -> list[Json]:
-    """An error inside a reply is the last thing in it, and may quote the key."""
-    for index, payload in list(enumerate(payloads))[-2:]:
-        if endpoint.api_key and (payload.get("error") or payload.get("type") == "error"):
-            payloads[index] = codec.loads(_redacted(endpoint, codec.dumps(payload).decode()))
-    return payloads
-
-
-def _redacted(endpoint: Endpoint, text: str) -> str:
-    # A placeholder such as "x" is no secret, and replacing it would garble the message.
-    return text.replace(endpoint.api_key, "[key]") if len(endpoint.api_key) >= 8 else text
-
-
-def _refusal(endpoint: Endpoint, response: httpx2.Response) -> UpstreamError:
-    text, status = _redacted(endpoint, response.text), response.status_code
-    if status < 400:
-        return broken(f"is a redirect (HTTP {status}); set the upstream's URL to where it leads")
-    about_key = _ABOUT_THE_KEY if status == 403 else _INVALID_KEY
-    if status == 401 or (status in (400, 403) and about_key.search(text)):
-        return key_refused(status)
-    try:
-        body = codec.loads(text)
-    except ValueError:
-        body = text or f"HTTP {status}"
-    retry_after = response.headers.get("retry-after", "")
-    is_sound = re.fullmatch(r"[\w ,:.+-]{1,40}", retry_after, re.ASCII)
-    return upstream_error(body, status, retry_after if is_sound else None)
-
-
-def _unreachable(endpoint: Endpoint, error: BaseException) -> UpstreamError:
-    while error.__cause__ and not isinstance(error, httpx2.ReadTimeout | httpx2.ReadError):
-        error = error.__cause__
-    if isinstance(error, httpx2.ReadTimeout) or type(error) is TimeoutError:
-        message = f"The upstream '{endpoint.name}' gave no reply within {endpoint.timeout:g} s."
-        return UpstreamError(message, 504, code="upstream_timeout")
-    if isinstance(error, httpx2.ReadError | aiohttp.ServerDisconnectedError):
-        return broken("ended before it was complete")
-    message = f"The upstream '{endpoint.name}' could not be reached ({type(error).__name__})."
-    return UpstreamError(message, 502, code="upstream_unreachable")

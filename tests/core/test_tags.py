@@ -11,10 +11,8 @@ from sotto_app.core.incoming.tags import TagSplitter, starts_inside_block
 def split(chunks, cut_off=False, **options):
     splitter = TagSplitter(**options)
     pieces = [piece for chunk in chunks for piece in splitter.feed(chunk)] + splitter.close(cut_off)
-    return tuple(
-        "".join(piece.text for piece in pieces if piece.kind == kind)
-        for kind in ("thinking", "answer")
-    )
+    thoughts = ("\n\n" * (kind == "block") + text for kind, text in pieces if kind != "answer")
+    return "".join(thoughts).lstrip(), "".join(text for kind, text in pieces if kind == "answer")
 
 
 def cut(text, places):

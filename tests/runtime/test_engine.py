@@ -138,6 +138,17 @@ def test_any_object_with_the_right_attributes_is_a_client(shape):
     assert (result.content, result.thinking) == ("Four.", ["Easy."])
 
 
+def test_only_the_first_choice_of_a_stand_in_is_read():
+    client = MagicMock()
+    client.chat.completions.create().choices[0].message.content = "Four."
+    assert ThinkingEngine(client, "m").run(QUESTION).content == "Four."
+
+
+def test_each_block_of_thinking_is_listed_by_itself(engine, upstream):
+    upstream.will(Say("<think>B\n\nb</think><thinking>C</thinking>Four.", reasoning="A"))
+    assert engine().run(QUESTION).thinking == ["A", "B\n\nb", "C"]
+
+
 def test_the_clients_own_exception_is_raised(engine, upstream):
     upstream.will(refuse("No."))
     with pytest.raises(openai.BadRequestError):

@@ -6,8 +6,7 @@ from typing import Any
 
 from sotto_app.core.incoming.failures import broken, upstream_error
 from sotto_app.core.incoming.tool_calls import CallAssembler
-from sotto_app.core.messages import Json
-from sotto_app.core.outgoing.replay import REASONING_ITEMS
+from sotto_app.core.messages import REASONING_ITEMS, Json
 from sotto_app.core.profiles import Profile
 from sotto_app.core.usage import Usage
 

@@ -6,19 +6,18 @@ from dataclasses import replace
 from sotto_app.core.actions import Ask
 from sotto_app.core.events import AnswerDelta, Event, ThinkingDelta
 from sotto_app.core.incoming.answer_limit import AnswerLimit
+from sotto_app.core.incoming.counting import estimated_usage, logprobs_of, with_reasoning
 from sotto_app.core.incoming.failures import broken
 from sotto_app.core.incoming.payloads import CONTENT, END, Payloads
+from sotto_app.core.incoming.prompted_tools import read_prompted_reply
 from sotto_app.core.incoming.responses_api import as_chat_payload
 from sotto_app.core.incoming.tags import Piece, TagSplitter, starts_inside_block
-from sotto_app.core.incoming.tool_calls import read_prompted_reply
-from sotto_app.core.messages import Json, parse_json, text_of
+from sotto_app.core.messages import Json, parse_json
 from sotto_app.core.outgoing.request import UpstreamRequest
 from sotto_app.core.plan import Plan, Target
 from sotto_app.core.steps import Step, notice
 from sotto_app.core.turns import Call
-from sotto_app.core.usage import Usage
 
-CHARACTERS_A_TOKEN = 4
 OVER_BUDGET = "The model thought on after budget_tokens was spent. That thinking was left out."
 
 
@@ -35,6 +34,8 @@ class Reader:
         self._splitter: TagSplitter | None = None
         self._events: list[Event] = []
         self._thinking: list[str] = []
+        self._thought = 0  # the characters in that
+        self._later_blocks: list[int] = []  # where in it each block after the first starts
         self._answer: list[str] = []
         self._calls: list[Call] = []
         self._source = ""  # where the first reasoning came
@@ -43,7 +44,6 @@ class Reader:
         self._left_out = 0  # characters of thinking past the budget
         self._unwanted_call = False
         self._drafting = False
-        self._had_block = False
         self._closed = False
 
     @property
@@ -90,11 +90,9 @@ class Reader:
         """Small models copy their last call instead of reading its result. That is no reply."""
         text, calls = read_prompted_reply("".join(self._envelope), self._id_prefix)
         self._say(self._limit.feed(text))
+        barred = not self._ask.may_call_tools or self._plan.parameters.get("tool_choice") == "none"
         for call in calls:
             made = {"tool": call.name, "arguments": parse_json(call.arguments)}
-            barred = (
-                not self._ask.may_call_tools or self._plan.parameters.get("tool_choice") == "none"
-            )
             self._unwanted_call = barred or made in self._request.just_answered
             self._calls = [] if self._unwanted_call else calls
 
@@ -148,10 +146,11 @@ class Reader:
         for kind, text in pieces:
             if kind == "answer":
                 self._take_answer(text)
-                continue
-            may_repeat, self._had_block = self._source and not self._had_block, True
-            if not (may_repeat and text.strip() == "".join(self._thinking).strip()):
-                self._think(text if self._thinking else text.lstrip())
+            elif kind == "thinking" or not self._thinking:
+                self._think(text)
+            elif self._later_blocks or text != "".join(self._thinking).strip():
+                self._later_blocks.append(self._thought)
+                self._think(f"\n\n{text}")
 
     def _take_answer(self, text: str) -> None:
         if self._ask.purpose == "think":  # All that this call writes is thinking.
@@ -171,6 +170,7 @@ class Reader:
             return
         gap = not self._thinking and any(turn.thinking for turn in self._ask.turns)
         self._thinking.append(text)
+        self._thought += len(text)
         self._events.append(ThinkingDelta("\n\n" * gap + text, self._ask.branch))
 
     def _say(self, text: str) -> None:
@@ -193,14 +193,19 @@ class Reader:
         outputs += [call.as_step(branch) for call in self._calls]
         if not (self._closed or outputs):
             return []
-        details = self._details(len(thinking), text) | timings
+        details = self._details(text) | timings
         details |= {"finish": finish, "produced": len(outputs) if self._closed else None}
         notices = [notice("budget", OVER_BUDGET, branch)] if self._left_out else []
         return [Step("model_call", branch, data=details), *outputs, *notices]
 
-    def _details(self, thought: int, text: str) -> Json:
+    def _details(self, text: str) -> Json:
         payloads, target = self._payloads, self._target
-        usage = self._usage(thought + self._left_out, len(text))
+        thought = self._thought + self._left_out
+        said = len(text) + sum(len(call.arguments) + len(call.name) for call in self._calls)
+        usage = payloads.usage or estimated_usage(self._plan.messages, thought + said)
+        if self._ask.purpose == "think":
+            usage = replace(usage, reasoning=usage.completion)
+        usage = with_reasoning(usage, thought, said)
         details: Json = {
             "purpose": self._ask.purpose,
             "upstream": target.upstream,
@@ -218,31 +223,7 @@ class Reader:
             "opaque": payloads.opaque if self._calls else None,
             "message": payloads.message,
             "envelope": payloads.envelope,
-            "logprobs": payloads.logprobs and {"content": _covering(payloads.logprobs, text)},
+            "logprobs": payloads.logprobs and logprobs_of(text, payloads.logprobs),
+            "later_blocks": self._later_blocks,
         }
         return details | {name: value for name, value in optional.items() if value}
-
-    def _usage(self, thought: int, said: int) -> Usage:
-        """What the upstream counted. What it did not count is estimated from the text."""
-        said += sum(len(call.arguments) + len(call.name) for call in self._calls)
-        usage = self._payloads.usage
-        if usage is None:
-            sent = sum(len(text_of(message)) for message in self._plan.messages)
-            usage = Usage(
-                -(-sent // CHARACTERS_A_TOKEN), -(-(thought + said) // CHARACTERS_A_TOKEN)
-            )
-        if self._ask.purpose == "think":
-            return replace(usage, reasoning=usage.completion)
-        if usage.reasoning or not thought:
-            return usage
-        share = round(usage.completion * thought / (thought + said))
-        return Usage(usage.prompt, usage.completion, share, usage.cached)
-
-
-def _covering(logprobs: list[Json], answer: str) -> list[Json]:
-    """The last tokens, which spell the answer. Those before them are the thinking's."""
-    start, length = len(logprobs), 0
-    while start and length < len(answer):
-        start -= 1
-        length += len(str(logprobs[start].get("token", "")))
-    return logprobs[start:]

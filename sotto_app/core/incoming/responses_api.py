@@ -1,7 +1,6 @@
 """What an upstream's Responses API sends, rewritten as chat bodies and chunks."""
 
-from sotto_app.core.messages import Json
-from sotto_app.core.outgoing.replay import REASONING_ITEMS
+from sotto_app.core.messages import REASONING_ITEMS, Json
 
 _DELTA_FIELDS = {
     "response.output_text.delta": "content",

@@ -21,7 +21,7 @@ _SLICE = 16_384  # Each block copies the text that follows it, so a long text is
 
 
 class Piece(NamedTuple):
-    kind: Literal["thinking", "answer"]
+    kind: Literal["thinking", "block", "answer"]  # a block: all of one that follows other thinking
     text: str
 
 
@@ -92,7 +92,7 @@ class TagSplitter:
         if self.has_thought and mentioned and not cut_off:
             return [Piece("answer", self._opener + rest)] if self._opener or rest else []
         rest = rest.rstrip() if self._spoke else rest.strip()
-        return [Piece("thinking", rest)] if rest else []
+        return [Piece("block" if self.has_thought else "thinking", rest)] if rest else []
 
     def _start(self, pieces: list[Piece]) -> bool:
         """Look for an opening tag. Returns whether there is more to do."""
@@ -129,7 +129,7 @@ class TagSplitter:
         if not closer:
             return False
         if self.has_thought and (whole := "".join(self._held).strip()):
-            pieces.append(Piece("thinking", f"\n\n{whole}"))
+            pieces.append(Piece("block", whole))
         self._state, self._held, self._opener = "start", [], ""
         self.has_thought = True
         return True

@@ -1,14 +1,11 @@
 """Assembling tool calls from the fragments in which providers send them."""
 
 import json
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from sotto_app.core.messages import Json, parse_json
 from sotto_app.core.turns import Call
-
-_CUT_ANSWER = re.compile(r'\s*\{\s*"answer"\s*:\s*"((?:[^"\\]|\\["\\/bfnrt]|\\u[0-9a-fA-F]{4})*+)')
 
 
 @dataclass(slots=True)
@@ -88,17 +85,3 @@ class CallAssembler:
             opaque = draft.opaque if calls else self._stray | draft.opaque
             calls[id] = Call(id, draft.name, arguments, opaque=opaque, custom=draft.custom)
         return list(calls.values())
-
-
-def read_prompted_reply(text: str, id_prefix: str) -> tuple[str, list[Call]]:
-    """The answer or the call in the JSON of a model that was offered tools through its prompt."""
-    reply = parse_json(text.strip().removeprefix("```json").strip("`"))
-    if isinstance(reply, dict) and isinstance(reply.get("tool"), str):
-        arguments = json.dumps(reply.get("arguments") or {}, ensure_ascii=False)
-        return "", [Call(f"{id_prefix}0", reply["tool"], arguments)]
-    if isinstance(reply, dict) and "answer" in reply:
-        answer = reply["answer"]
-        return answer if isinstance(answer, str) else json.dumps(answer, ensure_ascii=False), []
-    if cut_off := _CUT_ANSWER.match(text):  # by the client's `max_tokens` or `stop`
-        return json.loads(f'"{cut_off[1]}"', strict=False), []
-    return text, []

@@ -12,8 +12,6 @@ from sotto_app.core.rounds import SHORTENED_CHARACTERS
 from sotto_app.core.thinking import NATIVE
 from sotto_app.core.turns import Call, Turn, thinking_of
 
-REASONING_ITEMS = "reasoning_items"  # opaque data from an upstream's Responses API
-
 # Of what a client echoes, these go upstream. SDKs add others, which strict servers refuse.
 KEPT_FIELDS = ("role", "name", "audio", "function_call", "prefix", "partial", "cache_control")
 

@@ -3,11 +3,10 @@
 from dataclasses import dataclass
 
 from sotto_app.core.actions import Ask
-from sotto_app.core.messages import Json
+from sotto_app.core.messages import REASONING_ITEMS, Json
 from sotto_app.core.outgoing.caps import Caps, caps_for
 from sotto_app.core.outgoing.prompted_tools import just_answered, with_prompted_tools
 from sotto_app.core.outgoing.refusals import CAP_NAME, HEADROOM, REPLAY, SYSTEM_ROLE
-from sotto_app.core.outgoing.replay import REASONING_ITEMS
 from sotto_app.core.outgoing.responses_api import as_responses_body
 from sotto_app.core.outgoing.transcript import transcript, without_system_role
 from sotto_app.core.plan import Plan, Target, tool_name
@@ -109,12 +108,13 @@ def _switches(plan: Plan, profile: Profile, natively: bool, strategy: str, caps:
     """What turns the provider's own reasoning on or off, and says how much of it to do."""
     if not natively:
         return profile.off if strategy == "off" or profile.strategy in NATIVE else {}
-    if caps.budget and profile.budget_field and strategy != "staged":
-        return _merged(profile.on, _at(profile.budget_field, max(caps.budget, profile.min_budget)))
-    if not profile.effort_field:
-        return profile.on
     effort = plan.thinking.resolved_effort()
-    return _merged(profile.on, _at(profile.effort_field, profile.efforts.get(effort, effort)))
+    path, amount = profile.effort_field, profile.efforts.get(effort, effort)
+    if caps.budget and profile.budget_field and strategy != "staged":
+        path, amount = profile.budget_field, max(caps.budget, profile.min_budget)
+    if type(amount) is int and caps.sent and amount >= caps.sent and strategy != "staged":
+        amount = max(caps.sent // 2, profile.min_budget)  # or it leaves no room for the answer
+    return _merged(profile.on, _at(path, amount)) if path else profile.on
 
 
 def _at(path: str, value: object) -> Json:

@@ -2,8 +2,7 @@
 
 from collections.abc import Iterator
 
-from sotto_app.core.messages import Json, Message, text_of
-from sotto_app.core.outgoing.replay import REASONING_ITEMS
+from sotto_app.core.messages import REASONING_ITEMS, Json, Message, text_of
 from sotto_app.core.plan import tool_name
 
 # Chat fields that this API lacks or has under another name. All others go through as they are.

@@ -211,3 +211,8 @@ def test_chunks_without_choices_or_deltas_and_comments_are_passed_over(sotto, up
     upstream.will(Raw(events=[*blanks, chunk({"content": "Four."}), groq, *blanks]))
     answer = sotto.chat(stream=True)
     assert (answer.content, answer.finish, answer.usage["total_tokens"]) == ("Four.", "stop", 4)
+
+
+def test_a_stop_sequence_past_its_limit_is_refused_by_name(sotto):
+    answer = sotto.chat(stop="x" * 4097)
+    assert (answer.status, answer.error["param"]) == (400, "stop")

@@ -123,3 +123,14 @@ def test_mistral_gets_no_field_that_its_schema_lacks(sent):
     fields = SAMPLING | {"store": False, "verbosity": "low", "prompt_cache_retention": "24h"}
     known = {"model", "messages", "temperature", "top_p", "presence_penalty", "frequency_penalty"}
     assert sent("mistral", "mistral-large-latest", **fields).keys() == known
+
+
+def test_a_budget_leaves_room_for_the_answer_under_a_joint_cap(sotto, upstream, configure):
+    configure(UPSTREAM_PROVIDER="anthropic")
+    sotto.chat(model="claude-sonnet-4-5", max_completion_tokens=4000)
+    assert upstream.bodies[0]["thinking"]["budget_tokens"] == 2000
+
+
+def test_gpt_oss_gets_its_effort_at_any_provider(sotto, upstream):
+    sotto.chat(model="openai/gpt-oss-120b", reasoning_effort="max")
+    assert upstream.bodies[0]["reasoning_effort"] == "high"
