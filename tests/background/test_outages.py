@@ -21,7 +21,7 @@ def waits(problem, worked=0):
     trace = [*round_, failure(problem)]
     while wait := outages.next_wait(trace):
         trace += [wait, failure(problem)]
-    return [step.data["seconds"] for step in trace if step.type == "notice"]
+    return [step.data["wait"] for step in trace if step.type == "notice"]
 
 
 def test_a_run_goes_on_when_its_upstream_is_back(sotto, upstream, tool, worker, monkeypatch):
@@ -48,8 +48,8 @@ def test_the_more_work_is_at_stake_the_longer_a_run_waits():
 
 
 def test_a_fork_does_not_count_its_parents_waits():
-    copied = notice("waiting", "", seconds=3600, copied=True)
-    assert outages.next_wait([copied, failure(DOWN)]).data["seconds"] == 1
+    copied = notice("waiting", "", wait=3600, copied=True)
+    assert outages.next_wait([copied, failure(DOWN)]).data["wait"] == 1
 
 
 @pytest.mark.parametrize(

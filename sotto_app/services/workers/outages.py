@@ -18,7 +18,7 @@ LONGEST_WAIT_SECONDS = 60
 
 
 def next_wait(steps: Sequence[Step]) -> Step | None:
-    """For a run that has failed: a notice with the `seconds` to wait, or None to let it fail.
+    """For a run that has failed: a notice with its `wait` in seconds, or None to let it fail.
 
     A notice after an error lets `decide` make the call again.
     """
@@ -27,14 +27,14 @@ def next_wait(steps: Sequence[Step]) -> Step | None:
     since = max((at + 1 for at, step in enumerate(steps) if step.type == "tool_result"), default=0)
     worked = _seconds(steps[:since], "model_call", "tool_result")
     own = [step for step in steps[since:] if "copied" not in step.data]  # A fork starts afresh.
-    waited = _seconds(own, "error", "notice")
+    waited = _seconds(own, "error") + sum(step.data.get("wait", 0) for step in own)
     patience = LEAST_PATIENCE_SECONDS + worked * PATIENCE_PER_SECOND_WORKED
     backoff = min(FIRST_WAIT_SECONDS + waited, LONGEST_WAIT_SECONDS)
     seconds = round(max(backoff, retry_after(problem)), 1)
     if not may_pass(problem) or waited >= patience or waited + seconds > MOST_PATIENCE_SECONDS:
         return None
     text = f"The upstream is failing, so the run waits {seconds:g} s and tries again."
-    return notice("waiting", text, error.branch, seconds=seconds)
+    return notice("waiting", text, error.branch, wait=seconds)
 
 
 def _seconds(steps: Sequence[Step], *types: str) -> float:

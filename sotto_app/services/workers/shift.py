@@ -94,11 +94,11 @@ class Shift:
 async def _past_outages(run: PlannedRun, steps: list[Step], shell: Shell) -> Outcome:
     while True:
         outcome = await outcome_of(Loop(run.id.hex, run.plan, steps, shell).events())
-        if not (outcome.problem and (wait := next_wait(steps))):
+        if not (outcome.problem and (waiting := next_wait(steps))):
             return outcome
-        steps.append(wait)
+        steps.append(waiting)
         await shell.save(steps)
-        await asyncio.sleep(wait.data["seconds"])
+        await asyncio.sleep(waiting.data["wait"])
 
 
 class _WorkerShell(ServerShell):
