@@ -6,8 +6,6 @@ from django.http import HttpResponse
 from rest_framework.request import Request
 from rest_framework.views import APIView
 
-from sotto_app.services.metrics import Collector
-
 
 class MetricsView(APIView):
     schema = None
@@ -17,8 +15,6 @@ class MetricsView(APIView):
         return super().perform_content_negotiation(request, force=True)
 
     def get(self, request: Request) -> HttpResponse:
-        from prometheus_client import generate_latest
+        from sotto_app.services.prometheus import exposition
 
-        return HttpResponse(
-            generate_latest(Collector()), "text/plain; version=0.0.4; charset=utf-8"
-        )
+        return HttpResponse(exposition(), "text/plain; version=0.0.4; charset=utf-8")

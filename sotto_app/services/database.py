@@ -63,6 +63,7 @@ def _connect() -> None:
 
 def reconnecting(work: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
     """These threads outlive requests, so nothing else replaces a connection that has broken."""
+    is_news = not _unreachable.is_set()
     for _ in range(2):
         was_connected = connection.connection is not None
         try:
@@ -75,5 +76,6 @@ def reconnecting(work: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> 
                 connection.close()
             if not was_connected or "locked" in reason:
                 break
-    logger.error("The database is unavailable: %s", reason)
+    if is_news:
+        logger.error("The database is unavailable: %s", reason)
     raise DatabaseDown

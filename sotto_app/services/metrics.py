@@ -1,12 +1,9 @@
-"""What an operator sees of runs: Prometheus metrics, and a log line for each run that ends."""
+"""Telling the operator of each reply and each run that ends, in totals and in the log."""
 
 import logging
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
-from itertools import accumulate
-from typing import TYPE_CHECKING
 
-from django.db.models import Count
 from django.utils import timezone
 
 from sotto_app.core.steps import Step
@@ -17,19 +14,8 @@ from sotto_app.services import totals
 from sotto_app.services.runs.planned import PlannedRun
 from sotto_app.services.totals import Series
 
-if TYPE_CHECKING:
-    from prometheus_client import Metric
-
 logger = logging.getLogger(__name__)
 
-COUNTERS = {
-    "requests": ("Replies of /v1, by HTTP status.", "status"),
-    "runs": ("Runs that have ended.", "model", "status"),
-    "tokens": ("Tokens. Reasoning is part of completion, and cached of prompt.", "model", "kind"),
-    "cost_dollars": ("The cost of runs on models that have prices.", "model"),
-    "upstream_errors": ("Model calls that failed, retried or not.", "upstream", "status"),
-    "tool_calls": ("Calls of server-side tools.", "tool", "outcome"),
-}
 BUCKETS = (0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 900, 3600)
 MOST_MODELS = 200
 
@@ -75,40 +61,3 @@ def _calls(steps: Sequence[Step]) -> Iterator[Series]:
             yield "upstream_errors", step.data["upstream"], str(step.data.get("status"))
         elif step.type == "tool_result" and step.name in started:
             yield "tool_calls", step.name, "failed" if step.data.get("failed") else "ok"
-
-
-class Collector:
-    def collect(self) -> Iterator["Metric"]:
-        from prometheus_client.core import CounterMetricFamily
-
-        sums = totals.read()
-        for name, (meaning, *labels) in COUNTERS.items():
-            counter = CounterMetricFamily(f"sotto_{name}", meaning, labels=labels)
-            for series in sorted(series for series in sums if series[0] == name):
-                counter.add_metric(series[1:], sums[series])
-            yield counter
-        yield _durations(sums)
-        yield _unfinished()
-
-
-def _durations(sums: dict[Series, float]) -> "Metric":
-    from prometheus_client.core import HistogramMetricFamily
-
-    meaning = "From a run's request to its end."
-    histogram = HistogramMetricFamily("sotto_run_duration_seconds", meaning, labels=["model"])
-    bounds = [*map(str, map(float, BUCKETS)), "+Inf"]
-    for model in sorted(series[1] for series in sums if series[0] == "seconds"):
-        counts = accumulate(sums.get(("bucket", model, str(n)), 0) for n in range(len(bounds)))
-        histogram.add_metric([model], [*zip(bounds, counts, strict=True)], sums["seconds", model])
-    return histogram
-
-
-def _unfinished() -> "Metric":
-    from prometheus_client.core import GaugeMetricFamily
-
-    gauge = GaugeMetricFamily("sotto_unfinished_runs", "Runs under way now.", labels=["status"])
-    unfinished = Run.objects.filter(status__in=Run.UNFINISHED).order_by()
-    counts = dict(unfinished.values_list("status").annotate(Count("id")))
-    for status in Run.UNFINISHED:
-        gauge.add_metric([str(status)], counts.get(status, 0))
-    return gauge
