@@ -1,7 +1,8 @@
-"""Fuzz the tag splitter or the SSE parser: `python -m benchmarks.fuzz tags -max_total_time=120`.
+"""Fuzz `tags`, `sse` or `frontmatter`: `python -m benchmarks.fuzz tags -max_total_time=120`.
 
-It needs `pip install atheris`, and passes further arguments on to libFuzzer. Whatever the input, a
-parser must give the same result whole as in pieces, and raise nothing but an upstream error.
+It needs `pip install atheris`, and passes further arguments on to libFuzzer. A stream's parser must
+give the same result whole as in pieces, and raise nothing but an upstream error. A skill file must
+be refused, or be read back the same once it is written.
 """
 
 import sys
@@ -12,11 +13,15 @@ with atheris.instrument_imports(include=["sotto_app"]):
     from sotto_app.core.errors import UpstreamError
     from sotto_app.core.incoming.tags import NAMES, TagSplitter, starts_inside_block
     from sotto_app.runtime.sse import EventStream
+    from sotto_app.skills.skill_file import parse_skill, render_skill
 
 TAG_PARTS = [f"<{slash}{name}>" for name in NAMES for slash in ("", "/")]
 TAG_PARTS += ["<THINK>", "</Think>", "<", "</", ">", "think", "`", "```", " ", "\n", "İ", "\ud83d"]
 SSE_PARTS = [b"data:", b"data: ", b"\n", b"\r", b"\r\n", b"\n\n", b"[DONE]", b'{"a":', b"{}", b"}"]
 SSE_PARTS += [b"\xef\xbb\xbf", b"event: x", b": ping", b'"\\ud83d"', b"1e999", b"[" * 600, b"[{}]"]
+YAML_PARTS = ["keywords:", "examples:", "metadata:", "version:", "<<:", "&a", "*a", "!!binary"]
+YAML_PARTS += ["?", "|-", ">+", "---", "1e999"]
+YAML_PARTS += ["\n", "\r\n", "\n  ", "\n- ", "\n  - ", ": ", "[" * 60, "\\ud83d", "\x85", "\ufeff"]
 
 
 def pieces(whole, size):
@@ -52,8 +57,16 @@ def sse(flags, size, data):
     assert read(pieces(raw, size)) == payloads, (raw, size)
 
 
+def frontmatter(flags, size, data):
+    text = "".join(YAML_PARTS[n % len(YAML_PARTS)] if n > 127 else chr(n) for n in data)
+    head = "name: notes\ndescription: Take notes.\n" if flags & 1 else ""
+    skill, problems = parse_skill(f"---\n{head}{text}\n---\nBody".encode())
+    assert (skill is None) == any(problem.refused for problem in problems), text
+    assert not skill or parse_skill(render_skill(skill).encode())[0] == skill, text
+
+
 def main():
-    check = {"tags": tags, "sse": sse}[sys.argv.pop(1)]
+    check = {"tags": tags, "sse": sse, "frontmatter": frontmatter}[sys.argv.pop(1)]
 
     def one(data):
         if len(data) > 2:
