@@ -18,9 +18,13 @@ CREATE = {
         "ALTER TEXT SEARCH CONFIGURATION sotto ALTER MAPPING REPLACE english_stem WITH sotto_stem",
         # GIN needs a stored value. As text, a run's stems take 30% less than as a tsvector.
         'ALTER TABLE sotto_app_searchentry ADD COLUMN stems text COLLATE "C"',
+        # Without its true cost, the planner would split thousands of rows to avoid the index.
+        """CREATE FUNCTION sotto_split(stems text) RETURNS text[]
+            LANGUAGE plpgsql IMMUTABLE STRICT PARALLEL SAFE COST 200
+            AS $$ BEGIN RETURN string_to_array(stems, ' '); END $$""",
         # Every search reads the whole pending list, so it is kept short.
         """CREATE INDEX search_by_word ON sotto_app_searchentry
-            USING gin (string_to_array(stems, ' ')) WITH (gin_pending_list_limit = 128)""",
+            USING gin (sotto_split(stems)) WITH (gin_pending_list_limit = 128)""",
         # Django doubles each index of a text column, for LIKE. A digest is only ever matched whole.
         """DROP INDEX IF EXISTS
             sotto_app_message_id_2c360b01_like, sotto_app_message_parent_id_8794f2d8_like,
@@ -32,6 +36,7 @@ DROP = {
     "sqlite": ["DROP TABLE sotto_app_search"],
     "postgresql": [
         "ALTER TABLE sotto_app_searchentry DROP COLUMN stems",
+        "DROP FUNCTION sotto_split",
         "DROP TEXT SEARCH CONFIGURATION sotto",
         "DROP TEXT SEARCH DICTIONARY sotto_stem",
     ],

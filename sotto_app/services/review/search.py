@@ -39,9 +39,7 @@ _MESSAGES = """
 """
 _IS_NEW = "(SELECT 1 FROM sotto_app_run WHERE last_message_id = message.id LIMIT 1) IS NULL"
 _WAS_NEW = "walk.depth < (SELECT messages FROM sotto_app_searchentry WHERE run_id = walk.run_id)"
-_HAS_STEMS = """
-    string_to_array(stems, ' ') @> NULLIF(tsvector_to_array(to_tsvector('sotto', %s)), '{}')
-"""
+_HAS_STEMS = "sotto_split(stems) @> NULLIF(tsvector_to_array(to_tsvector('sotto', %s)), '{}')"
 
 
 class Document(NamedTuple):
