@@ -7,11 +7,10 @@ from django.test import Client as DjangoClient
 from hypothesis import HealthCheck
 from hypothesis import settings as hypothesis_settings
 
-from tests.support.browser import sign_in
 from tests.support.client import Client
 from tests.support.databases import Postgres, Redis
 from tests.support.environment import eventually, missing
-from tests.support.servers import PASSWORD, ServerThread, Site
+from tests.support.servers import ServerThread, Site
 from tests.support.upstream import UPSTREAM_KEY, Upstream
 
 hypothesis_settings.register_profile(
@@ -193,7 +192,9 @@ def browser_page(monkeypatch):
 
 @pytest.fixture
 def admin_page(server, browser_page, django_user_model):
-    """Chromium, signed in to the admin as a superuser."""
-    django_user_model.objects.create_superuser("admin", password=PASSWORD)
-    sign_in(browser_page, server)
+    """Chromium, signed in to the admin as a superuser. A cookie saves loading two pages."""
+    client = DjangoClient()
+    client.force_login(django_user_model.objects.create_superuser("admin"))
+    cookies = [{"name": c.key, "value": c.value, "url": server} for c in client.cookies.values()]
+    browser_page.context.add_cookies(cookies)
     return browser_page

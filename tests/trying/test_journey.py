@@ -26,6 +26,7 @@ def test_a_bad_run_is_found_mended_and_proven(sotto, upstream, worker, admin_pag
     sotto.chat("Good morning!")
     bad = sotto.chat("How long do I have to get a refund on my kettle?").run_id
 
+    page.goto(f"{sotto.url}/admin/")
     page.get_by_role("link", name="Runs").first.click()
     page.fill("[name=q]", "kettle")
     page.keyboard.press("Enter")
