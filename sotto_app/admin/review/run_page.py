@@ -35,7 +35,7 @@ ORIGINS = {"chat": "An application (chat)", "responses": "An application (Respon
 def run_page(request: HttpRequest, id: UUID) -> HttpResponse:
     run = get_object_or_404(Run.objects.select_related("key"), id=id)
     ratings, turns = list(run.ratings.all()), _turns_with(run)
-    context = _progress(request, run) | {
+    context: dict[str, Any] = _progress(request, run) | {
         "asked": asked.request_of(messages_of(run)),
         "skills": asked.skills_of(run),
         "origin": ORIGINS.get(run.origin, run.origin.capitalize()),
