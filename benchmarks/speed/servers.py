@@ -84,8 +84,9 @@ class Bench(ExitStack):
         home, port = OUTPUT / "litellm", free_port()
         if not (home / "bin" / "litellm").exists():
             uv = [sys.executable, "-m", "uv", "--quiet"]
+            into = ["--python", home, "--compile-bytecode"]  # as pip would
             subprocess.run([*uv, "venv", "--clear", "--python", sys.executable, home], check=True)
-            subprocess.run([*uv, "pip", "install", "--python", home, LITELLM], check=True)
+            subprocess.run([*uv, "pip", "install", *into, LITELLM], check=True)
         behind = {"api_base": f"{self.upstream.url}/v1", "api_key": "unused"}
         config = {
             "model_list": [
