@@ -54,9 +54,9 @@ PAGES = {
 LONG_RUN = """
 import asyncio
 from sotto_app.core.steps import Step
-from sotto_app.services.keys import Caller
-from sotto_app.services.runs import store
-from sotto_app.services.runs.change import Change
+from sotto_app.services.gateway.keys import Caller
+from sotto_app.services.runs.storage import store
+from sotto_app.services.runs.storage.change import Change
 from sotto_app.services.runs.planned import RunRequest
 from sotto_app.services.runs.planning import plan_run
 request = RunRequest("chat", "demo", [{"role": "user", "content": "Go"}], skills=())

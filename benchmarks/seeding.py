@@ -69,7 +69,7 @@ def _setups():
     from sotto_app.core.profiles import Profile
     from sotto_app.models import Setup
     from sotto_app.runtime import codec
-    from sotto_app.services.runs import plans
+    from sotto_app.services.runs.storage import plans
 
     setups = {}
     for skill in ("", "rare", *SKILLS):
@@ -86,7 +86,7 @@ def _add_run(rows, chance, moment, is_rare, key_id, setups):
     from sotto_app import models
     from sotto_app.core.steps import Step
     from sotto_app.runtime import codec
-    from sotto_app.services.runs.change import step_row
+    from sotto_app.services.runs.storage.change import step_row
 
     def pick(names):
         return "rare" if is_rare else chance.choice(names)
@@ -131,7 +131,7 @@ def _add_run(rows, chance, moment, is_rare, key_id, setups):
 def _write(model, rows):
     from django.db import connection, models
 
-    from sotto_app.services.runs.bulk import insert
+    from sotto_app.services.runs.storage.bulk import insert
 
     if connection.vendor != "postgresql":
         insert(model, rows)

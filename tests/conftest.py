@@ -75,7 +75,7 @@ def configure(settings):
 @pytest.fixture
 def server(server_thread, transactional_db, configure, upstream):
     """The URL of Sotto, with an empty database and `upstream` as its default upstream."""
-    from sotto_app.services import totals
+    from sotto_app.services.operations import totals
     from sotto_app.services.runs.foreground import open_runs
 
     configure(UPSTREAM_BASE_URL=upstream.url, UPSTREAM_API_KEY=UPSTREAM_KEY)
@@ -88,7 +88,7 @@ def server(server_thread, transactional_db, configure, upstream):
 @pytest.fixture
 def new_client(server):
     """Makes a key with the given fields, and a client that sends it."""
-    from sotto_app.services.keys import create_key
+    from sotto_app.services.gateway.keys import create_key
 
     clients = []
 

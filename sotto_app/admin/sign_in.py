@@ -7,7 +7,7 @@ from django.contrib import admin
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import render
 
-from sotto_app.services import sign_in
+from sotto_app.services.operations import sign_in
 
 # A browser that has signed in before is counted apart from its address, which a stranger may share.
 COOKIE = "sotto_browser"

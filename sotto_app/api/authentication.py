@@ -8,7 +8,7 @@ from rest_framework.permissions import BasePermission
 from rest_framework.request import Request
 
 from sotto_app.core.errors import RequestError
-from sotto_app.services.keys import Caller, identify, keyring
+from sotto_app.services.gateway.keys import Caller, identify, keyring
 
 
 class KeyAuthentication(BaseAuthentication):

@@ -8,7 +8,9 @@ from sotto_app.api.body_limit import serve_limited
 from sotto_app.api.openai import handler
 from sotto_app.api.openai.handler import Receive, Scope, Send
 from sotto_app.models.fields import storable
-from sotto_app.services import database, housekeeping, shutdown, totals, upstreams
+from sotto_app.services import database
+from sotto_app.services.gateway import upstreams
+from sotto_app.services.operations import housekeeping, shutdown, totals
 from sotto_app.services.review import indexing
 from sotto_app.services.runs.foreground import open_runs
 from sotto_app.services.runs.keeper import keeping

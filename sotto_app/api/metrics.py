@@ -15,6 +15,6 @@ class MetricsView(APIView):
         return super().perform_content_negotiation(request, force=True)
 
     def get(self, request: Request) -> HttpResponse:
-        from sotto_app.services.prometheus import exposition
+        from sotto_app.services.operations.prometheus import exposition
 
         return HttpResponse(exposition(), "text/plain; version=0.0.4; charset=utf-8")

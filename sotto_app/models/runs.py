@@ -64,7 +64,7 @@ class Run(models.Model):
     strategy = models.CharField(max_length=16)
     summary = models.CharField(max_length=200, blank=True)  # the start of the last user message
 
-    # The plan, in three parts. `services.runs.plans` puts it together again.
+    # The plan, in three parts. `services.runs.storage.plans` puts it together again.
     last_message = models.ForeignKey(
         StoredMessage, models.DO_NOTHING, null=True, related_name="runs"
     )
@@ -172,7 +172,7 @@ class Reply(models.Model):
 
 
 class Replay(models.Model):
-    """See `services.runs.replays`."""
+    """See `services.runs.storage.replays`."""
 
     run = models.OneToOneField(Run, models.CASCADE, primary_key=True, related_name="+")
     sealed_steps = models.TextField(blank=True)

@@ -7,7 +7,7 @@ from django.contrib.auth.models import Group, Permission, User
 
 from sotto_app.models import ApiKey, Model, Upstream
 from sotto_app.models.fields import seal, unseal
-from sotto_app.services.keys import create_key
+from sotto_app.services.gateway.keys import create_key
 from tests.support.client import Client
 from tests.support.models import model_that
 

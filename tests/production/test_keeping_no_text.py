@@ -4,7 +4,7 @@ from django.test import Client as Browser
 from django.utils import timezone
 
 from sotto_app.models import Replay, Reply
-from sotto_app.services import housekeeping
+from sotto_app.services.operations import housekeeping
 from sotto_app.services.review import indexing
 from tests.support.client import user
 from tests.support.responses import respond, retrieve

@@ -7,7 +7,7 @@ from django.core.management import CommandError, call_command
 from django.db import OperationalError
 from prometheus_client.parser import text_string_to_metric_families
 
-from sotto_app.services import totals
+from sotto_app.services.operations import totals
 from sotto_site.logs import Formatter
 from tests.support.environment import eventually
 from tests.support.upstream import PROMPT_TOKENS, Say, refuse

@@ -13,7 +13,7 @@ from drf_spectacular.generators import SchemaGenerator
 from drf_spectacular.validation import validate_schema
 
 from sotto_app.models import SignInAttempt
-from sotto_app.services import sign_in
+from sotto_app.services.operations import sign_in
 from tests.support.browser import post_sign_in
 from tests.support.servers import PASSWORD
 

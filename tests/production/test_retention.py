@@ -17,12 +17,12 @@ from sotto_app.models import (
     StoredStep,
     TestSet,
 )
-from sotto_app.services import housekeeping
 from sotto_app.services.evaluations.sets import save_run
 from sotto_app.services.evaluations.starting import Design, start
 from sotto_app.services.evaluations.variants import combine
+from sotto_app.services.operations import housekeeping
 from sotto_app.services.review import indexing
-from sotto_app.services.runs import plans, retention
+from sotto_app.services.runs.storage import plans, retention
 from tests.support.client import user
 from tests.support.environment import eventually
 from tests.support.runs import queue

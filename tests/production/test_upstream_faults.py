@@ -19,7 +19,9 @@ FAULTS = {
 def test_an_upstreams_fault_fails_its_own_run_and_no_other(
     sotto, upstream, configure, monkeypatch, fault
 ):
-    monkeypatch.setattr("sotto_app.services.upstreams._retries.next_target", first_target_once)
+    monkeypatch.setattr(
+        "sotto_app.services.gateway.upstreams._retries.next_target", first_target_once
+    )
     reply, status = FAULTS[fault]
     configure(UPSTREAM_TIMEOUT_SECONDS=0.3 if status == 504 else 60)
     upstream.will(reply)

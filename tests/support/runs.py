@@ -3,11 +3,11 @@
 import asyncio
 
 from sotto_app.models import Run
-from sotto_app.services.keys import identify, keyring
+from sotto_app.services.gateway.keys import identify, keyring
 from sotto_app.services.runs import background
 from sotto_app.services.runs.planned import RunRequest
 from sotto_app.services.runs.planning import plan_run
-from sotto_app.services.runs.plans import steps_of
+from sotto_app.services.runs.storage.plans import steps_of
 from tests.support.client import user
 from tests.support.environment import eventually
 

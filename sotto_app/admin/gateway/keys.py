@@ -21,8 +21,9 @@ from unfold.widgets import (
 )
 
 from sotto_app.models import ApiKey
-from sotto_app.services import keys, webhooks
-from sotto_app.services.key_usage import keys_with_spending
+from sotto_app.services.gateway import keys
+from sotto_app.services.gateway.key_usage import keys_with_spending
+from sotto_app.services.workers import webhooks
 
 TONES = {"active": "good", "expired": "warn", "revoked": "bad"}
 

@@ -21,7 +21,7 @@ from sotto_app.admin.gateway.model_form import THINKING_FIELDS, ModelForm
 from sotto_app.core.errors import SottoError
 from sotto_app.models import Model, Route
 from sotto_app.services.checks.models import Fit, check_model, save_fit
-from sotto_app.services.routing import public_model
+from sotto_app.services.gateway.routing import public_model
 
 PAGE = "admin:sotto_app_model_change"
 FORM_ONLY = (*THINKING_FIELDS, "prompted_tools")

@@ -17,7 +17,7 @@ from sotto_app.models import Rating, Run
 from sotto_app.models.fields import storable
 from sotto_app.services.review import ratings
 from sotto_app.services.runs import approvals, background
-from sotto_app.services.runs.plans import steps_of
+from sotto_app.services.runs.storage.plans import steps_of
 
 
 class RatingForm(forms.Form):

@@ -14,7 +14,7 @@ from sotto_app.admin.review.run_list import query_of
 from sotto_app.models import Rating, Run
 from sotto_app.services.review import asked, story
 from sotto_app.services.review.spending import spending_of
-from sotto_app.services.runs.plans import messages_of, steps_of
+from sotto_app.services.runs.storage.plans import messages_of, steps_of
 
 # A page shows about this much of its steps' text. The rest of a step is a click away.
 PAGE_CHARACTERS = 1_000_000

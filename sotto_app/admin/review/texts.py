@@ -10,7 +10,7 @@ from sotto_app.models import Run
 from sotto_app.runtime import codec
 from sotto_app.services.review.sent import request_at
 from sotto_app.services.review.story import indented
-from sotto_app.services.runs.plans import messages_of, steps_of
+from sotto_app.services.runs.storage.plans import messages_of, steps_of
 
 
 def messages(request: HttpRequest, id: UUID) -> HttpResponse:

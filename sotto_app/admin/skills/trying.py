@@ -12,7 +12,7 @@ from sotto_app.admin.skills.pages import author_of, fragment, log, page, require
 from sotto_app.core.messages import last_user_text
 from sotto_app.models import Run, Skill, SkillVersion
 from sotto_app.models.fields import storable
-from sotto_app.services.runs.plans import messages_of
+from sotto_app.services.runs.storage.plans import messages_of
 from sotto_app.services.skills import editing
 from sotto_app.services.skills.checks import Invalid, findings_for
 from sotto_app.services.skills.trials import Trial, matcher_status, try_request

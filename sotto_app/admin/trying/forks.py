@@ -19,7 +19,7 @@ from sotto_app.core.plan import Plan
 from sotto_app.core.steps import Step
 from sotto_app.models import Run
 from sotto_app.models.fields import storable
-from sotto_app.services.keys import Caller
+from sotto_app.services.gateway.keys import Caller
 from sotto_app.services.trying import comparison, forks, options
 from sotto_app.services.trying.traces import load_trace
 

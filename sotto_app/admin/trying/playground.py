@@ -21,11 +21,11 @@ from sotto_app.core.messages import Message
 from sotto_app.core.outcome import Outcome
 from sotto_app.models import Run
 from sotto_app.services import database
-from sotto_app.services.keys import Caller
+from sotto_app.services.gateway.keys import Caller
 from sotto_app.services.runs import foreground
 from sotto_app.services.runs.planned import PlannedRun, RunRequest
 from sotto_app.services.runs.planning import plan_run
-from sotto_app.services.runs.plans import steps_of
+from sotto_app.services.runs.storage.plans import steps_of
 from sotto_app.services.trying import options
 
 

@@ -9,7 +9,7 @@ from rest_framework.response import Response
 from rest_framework.views import APIView
 
 from sotto_app.api.authentication import HasKey, caller_of
-from sotto_app.services import erasure
+from sotto_app.services.operations import erasure
 
 
 class ForgettingSerializer(serializers.Serializer[Any]):

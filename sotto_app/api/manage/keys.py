@@ -7,8 +7,9 @@ from rest_framework import serializers, viewsets
 
 from sotto_app.models import ApiKey
 from sotto_app.models.validators import validate_patterns
-from sotto_app.services import keys, webhooks
-from sotto_app.services.key_usage import keys_with_spending
+from sotto_app.services.gateway import keys
+from sotto_app.services.gateway.key_usage import keys_with_spending
+from sotto_app.services.workers import webhooks
 
 
 def _patterns(help_text: str) -> serializers.ListField:

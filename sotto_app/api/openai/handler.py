@@ -23,8 +23,8 @@ from sotto_app.api.openai import cors
 from sotto_app.api.openai.replies import JsonReply, Reply, StreamFailure, StreamReply, error_reply
 from sotto_app.core.errors import Problem, RequestError, SottoError
 from sotto_app.runtime import codec
-from sotto_app.services import metrics
-from sotto_app.services.readiness import readiness
+from sotto_app.services.operations import metrics
+from sotto_app.services.operations.readiness import readiness
 
 logger = logging.getLogger(__name__)
 

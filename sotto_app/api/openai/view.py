@@ -11,7 +11,7 @@ from sotto_app.api.openai.handler import LeanRequest
 from sotto_app.api.openai.replies import Reply
 from sotto_app.core.errors import RequestError
 from sotto_app.core.messages import Json
-from sotto_app.services.keys import keyring
+from sotto_app.services.gateway.keys import keyring
 from sotto_app.services.runs.idempotency import Once
 
 

@@ -13,11 +13,11 @@ from sotto_app.core.thinking import EFFORTS, MODES, MOST_SAMPLES
 from sotto_app.management.report_text import report_text
 from sotto_app.models import Case, Evaluation, TestSet
 from sotto_app.models.fields import storable
-from sotto_app.services import upstreams
 from sotto_app.services.evaluations import case_files, leases, variants
 from sotto_app.services.evaluations.report import Report, report_of
 from sotto_app.services.evaluations.running import work_on
 from sotto_app.services.evaluations.starting import USUAL_AT_ONCE, Design, start
+from sotto_app.services.gateway import upstreams
 from sotto_app.services.skills.importing import import_skills_dir
 
 REGRESSION, NO_VERDICT, INTERRUPTED = 1, 2, 130

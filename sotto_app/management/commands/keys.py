@@ -7,8 +7,9 @@ from django.core.management import BaseCommand, CommandError, call_command
 
 from sotto_app.models import ApiKey
 from sotto_app.models.validators import faults_in
-from sotto_app.services import keys, webhooks
-from sotto_app.services.key_usage import keys_with_spending
+from sotto_app.services.gateway import keys
+from sotto_app.services.gateway.key_usage import keys_with_spending
+from sotto_app.services.workers import webhooks
 
 
 def moment(text: str) -> datetime:

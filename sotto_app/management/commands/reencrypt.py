@@ -2,7 +2,7 @@ from typing import Any
 
 from django.core.management import BaseCommand, CommandError
 
-from sotto_app.services.rotation import reseal_all
+from sotto_app.services.operations.rotation import reseal_all
 
 
 class Command(BaseCommand):

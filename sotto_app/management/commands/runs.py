@@ -8,10 +8,10 @@ from django.conf import settings
 from django.core.management import BaseCommand, CommandError
 from django.template.defaultfilters import pluralize
 
-from sotto_app.services import erasure
+from sotto_app.services.operations import erasure
 from sotto_app.services.review import exports, indexing
 from sotto_app.services.review.filters import FilterForm
-from sotto_app.services.runs import retention
+from sotto_app.services.runs.storage import retention
 
 
 class Command(BaseCommand):

@@ -10,7 +10,7 @@ import uvicorn
 from django.conf import settings
 from django.core.management import BaseCommand, CommandError, call_command
 
-from sotto_app.services.first_start import (
+from sotto_app.services.operations.first_start import (
     ADMIN,
     Credentials,
     ensure_access,

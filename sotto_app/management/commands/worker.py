@@ -11,7 +11,7 @@ import uvloop
 from django.conf import settings
 from django.core.management import BaseCommand, CommandError
 
-from sotto_app.services import upstreams
+from sotto_app.services.gateway import upstreams
 from sotto_app.services.workers import health, start_up
 from sotto_app.services.workers.runner import runner
 

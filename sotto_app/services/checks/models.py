@@ -8,10 +8,10 @@ from sotto_app.core.plan import Target
 from sotto_app.core.profiles import Profile
 from sotto_app.models import Model
 from sotto_app.runtime import demo
-from sotto_app.services import upstreams
 from sotto_app.services.checks.probes import PUZZLE, Probe, Prober, native_strategy
-from sotto_app.services.keys import Caller
-from sotto_app.services.routing import Catalog, catalog
+from sotto_app.services.gateway import upstreams
+from sotto_app.services.gateway.keys import Caller
+from sotto_app.services.gateway.routing import Catalog, catalog
 
 
 @dataclass(frozen=True, slots=True)

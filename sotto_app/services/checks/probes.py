@@ -18,8 +18,8 @@ from sotto_app.core.thinking import ThinkingConfig
 from sotto_app.core.turns import Call, usage_of
 from sotto_app.runtime.concurrency import one_by_one
 from sotto_app.runtime.loop import Events, Failure, Loop, Payloads
-from sotto_app.services import upstreams
-from sotto_app.services.routing import Catalog
+from sotto_app.services.gateway import upstreams
+from sotto_app.services.gateway.routing import Catalog
 
 PROBE_SECONDS = 180
 REASONING_TOKENS = 2048

@@ -7,9 +7,9 @@ from sotto_app.core.plan import Target
 from sotto_app.core.providers import profile_for
 from sotto_app.models import Model, Upstream
 from sotto_app.runtime.endpoint import Endpoint
-from sotto_app.services import upstreams
 from sotto_app.services.checks.findings import Finding
-from sotto_app.services.routing import DEFAULT_UPSTREAM, Catalog, catalog, default_target
+from sotto_app.services.gateway import upstreams
+from sotto_app.services.gateway.routing import DEFAULT_UPSTREAM, Catalog, catalog, default_target
 
 WAIT_SECONDS = 10
 

@@ -7,7 +7,7 @@ from sotto_app.core.messages import text_of
 from sotto_app.models import Case, Evaluation, Trial
 from sotto_app.services.evaluations.checks import Grade
 from sotto_app.services.evaluations.labels import ORIGIN, labels_for
-from sotto_app.services.keys import Caller
+from sotto_app.services.gateway.keys import Caller
 from sotto_app.services.runs import foreground
 from sotto_app.services.runs.planned import RunRequest
 from sotto_app.services.runs.planning import plan_run

@@ -6,7 +6,7 @@ from django.utils import timezone
 
 from sotto_app.models import Evaluation, Run, Trial
 from sotto_app.services.runs import background
-from sotto_app.services.runs.change import lease_expiry
+from sotto_app.services.runs.storage.change import lease_expiry
 
 Status = Evaluation.Status
 

@@ -13,7 +13,7 @@ from sotto_app.models.fields import storable
 from sotto_app.services.evaluations.checks import check_expected
 from sotto_app.services.evaluations.trials import plan_trial
 from sotto_app.services.evaluations.variants import Variant
-from sotto_app.services.runs.change import lease_expiry
+from sotto_app.services.runs.storage.change import lease_expiry
 from sotto_app.services.tools.policy import listens_on_loopback
 
 MOST_VARIANTS = 24

@@ -14,7 +14,7 @@ from sotto_app.services.evaluations.checks import Grade, grade
 from sotto_app.services.evaluations.judging import judge
 from sotto_app.services.evaluations.labels import ORIGIN, labels_for
 from sotto_app.services.evaluations.variants import Variant
-from sotto_app.services.keys import Caller
+from sotto_app.services.gateway.keys import Caller
 from sotto_app.services.runs import foreground
 from sotto_app.services.runs.planned import PlannedRun, RunRequest
 from sotto_app.services.runs.planning import plan_run

@@ -14,7 +14,7 @@ from sotto_app.runtime import codec
 from sotto_app.services.review.filters import Filters
 from sotto_app.services.review.finding import batches, in_order
 from sotto_app.services.review.traces import steps_as_json
-from sotto_app.services.runs.plans import messages_of, steps_of
+from sotto_app.services.runs.storage.plans import messages_of, steps_of
 
 BATCH = 50
 CHUNK_BYTES = 2**18

@@ -16,7 +16,7 @@ from sotto_app.core.messages import Message, text_of
 from sotto_app.models import Run, SearchEntry, StoredMessage, StoredStep
 from sotto_app.runtime import codec
 from sotto_app.services.review.words import words_in
-from sotto_app.services.runs.bulk import insert
+from sotto_app.services.runs.storage.bulk import insert
 
 MOST_CHARACTERS = 2_000_000  # of one run's text
 MOST_BYTES = 400_000  # of one run's distinct words; a tsvector holds 1 MB

@@ -12,7 +12,7 @@ from sotto_app.core.outgoing.request import UpstreamRequest, request_for
 from sotto_app.core.plan import Plan
 from sotto_app.core.steps import Step
 from sotto_app.models import Run
-from sotto_app.services.runs.plans import load_run
+from sotto_app.services.runs.storage.plans import load_run
 
 
 def request_at(run: Run, steps: Sequence[Step], position: int) -> UpstreamRequest | None:

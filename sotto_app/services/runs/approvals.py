@@ -11,7 +11,7 @@ from sotto_app.core.steps import Step, approval
 from sotto_app.core.turns import Call, branches_of
 from sotto_app.models import Run
 from sotto_app.services.runs import leases
-from sotto_app.services.runs.plans import steps_of
+from sotto_app.services.runs.storage.plans import steps_of
 
 
 def waiting_calls(steps: Sequence[Step]) -> list[Call]:

@@ -10,12 +10,13 @@ from sotto_app.core.errors import RequestError
 from sotto_app.core.steps import Step, notice
 from sotto_app.models import Run
 from sotto_app.services import cache
-from sotto_app.services.runs import leases, store
-from sotto_app.services.runs.change import Change
+from sotto_app.services.runs import leases
 from sotto_app.services.runs.idempotency import Once
 from sotto_app.services.runs.keeper import CANCELLATIONS
 from sotto_app.services.runs.planned import PlannedRun
 from sotto_app.services.runs.queue import wake_worker
+from sotto_app.services.runs.storage import store
+from sotto_app.services.runs.storage.change import Change
 
 
 @transaction.atomic

@@ -15,9 +15,10 @@ from django.db.models import OuterRef, Subquery
 from sotto_app.core.errors import RequestError
 from sotto_app.core.steps import Step
 from sotto_app.models import Run, StoredStep
-from sotto_app.services import database, shutdown
+from sotto_app.services import database
 from sotto_app.services.database import DatabaseDown
-from sotto_app.services.runs import replays
+from sotto_app.services.operations import shutdown
+from sotto_app.services.runs.storage import replays
 
 TICK_SECONDS = 0.1
 BATCH = 500

@@ -14,11 +14,11 @@ from sotto_app.core.outcome import Outcome, failed
 from sotto_app.core.steps import Step, failure, notice
 from sotto_app.models import Run
 from sotto_app.runtime.loop import Events, Loop
-from sotto_app.services.keys import Caller
-from sotto_app.services.runs.journal import Journal
+from sotto_app.services.gateway.keys import Caller
 from sotto_app.services.runs.planned import PlannedRun
 from sotto_app.services.runs.shell import ServerShell
-from sotto_app.services.runs.writer import writer
+from sotto_app.services.runs.storage.journal import Journal
+from sotto_app.services.runs.storage.writer import writer
 
 logger = logging.getLogger(__name__)
 

@@ -9,12 +9,12 @@ from django.db import transaction
 from sotto_app.core.errors import RequestError
 from sotto_app.core.messages import Json
 from sotto_app.models import IdempotencyKey, Run
-from sotto_app.services.keys import Caller
-from sotto_app.services.runs import store
-from sotto_app.services.runs.bulk import KEEP_FIRST, insert
-from sotto_app.services.runs.change import Change
+from sotto_app.services.gateway.keys import Caller
 from sotto_app.services.runs.planned import PlannedRun
-from sotto_app.services.runs.plans import digest
+from sotto_app.services.runs.storage import store
+from sotto_app.services.runs.storage.bulk import KEEP_FIRST, insert
+from sotto_app.services.runs.storage.change import Change
+from sotto_app.services.runs.storage.plans import digest
 
 HEADER = "Idempotency-Key"
 LONGEST = 255

@@ -11,7 +11,7 @@ from sotto_app.services.cache import Cached
 from sotto_app.services.database import DatabaseDown
 from sotto_app.services.duties import Duty
 from sotto_app.services.runs import leases
-from sotto_app.services.runs.journal import Journal
+from sotto_app.services.runs.storage.journal import Journal
 
 TICK_SECONDS = 0.2
 SWEEP_SECONDS = 2

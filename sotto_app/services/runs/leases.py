@@ -11,11 +11,12 @@ from django.utils import timezone
 from sotto_app.core.errors import Problem
 from sotto_app.core.steps import Step, failure
 from sotto_app.models import Run, StoredStep
-from sotto_app.services import metrics, webhooks
-from sotto_app.services.runs import plans, replays, textless
-from sotto_app.services.runs.bulk import insert
-from sotto_app.services.runs.change import lease_expiry, step_row
+from sotto_app.services.operations import metrics
 from sotto_app.services.runs.queue import wake_worker
+from sotto_app.services.runs.storage import plans, replays, textless
+from sotto_app.services.runs.storage.bulk import insert
+from sotto_app.services.runs.storage.change import lease_expiry, step_row
+from sotto_app.services.workers import webhooks
 
 MOST_CRASHES = 10  # in a row, with no model call or tool result between them
 # One of the runs that were in a crash may have caused it. So from this many on, a worker takes

@@ -10,11 +10,11 @@ from sotto_app.core.messages import Json
 from sotto_app.core.plan import Limits, Plan, tool_name
 from sotto_app.core.thinking import ThinkingConfig
 from sotto_app.services import database
-from sotto_app.services.admission import admit
-from sotto_app.services.keys import Caller
-from sotto_app.services.routing import PublicModel, catalog
-from sotto_app.services.runs.earlier import Earlier, find_earlier
+from sotto_app.services.gateway.admission import admit
+from sotto_app.services.gateway.keys import Caller
+from sotto_app.services.gateway.routing import PublicModel, catalog
 from sotto_app.services.runs.planned import PlannedRun, RunRequest, new_run_id, scope_of
+from sotto_app.services.runs.storage.earlier import Earlier, find_earlier
 from sotto_app.services.skills.selection import select_skills
 from sotto_app.services.tools.offer import offer_tools
 

@@ -11,8 +11,9 @@ from django.db import transaction
 
 from sotto_app.core.messages import Message
 from sotto_app.models import Run
-from sotto_app.services.keys import Caller
-from sotto_app.services.runs import background, plans
+from sotto_app.services.gateway.keys import Caller
+from sotto_app.services.runs import background
+from sotto_app.services.runs.storage import plans
 from sotto_app.services.runs.stored import StoredRun, own_runs
 
 ORIGIN = "responses"

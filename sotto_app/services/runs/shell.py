@@ -9,10 +9,10 @@ from sotto_app.core.steps import Step
 from sotto_app.core.turns import Call
 from sotto_app.runtime.concurrency import side_by_side
 from sotto_app.runtime.loop import Events, Failure, Payloads
-from sotto_app.services import upstreams
-from sotto_app.services.admission import check_budget
-from sotto_app.services.routing import Catalog, catalog
-from sotto_app.services.runs.journal import Journal
+from sotto_app.services.gateway import upstreams
+from sotto_app.services.gateway.admission import check_budget
+from sotto_app.services.gateway.routing import Catalog, catalog
+from sotto_app.services.runs.storage.journal import Journal
 from sotto_app.services.tools.calling import call_tool
 
 

@@ -10,12 +10,13 @@ from sotto_app.core.outcome import Outcome, failed
 from sotto_app.models import Run
 from sotto_app.runtime.loop import Events
 from sotto_app.services import database
-from sotto_app.services.keys import Caller
-from sotto_app.services.runs import background, foreground, plans
+from sotto_app.services.gateway.keys import Caller
+from sotto_app.services.runs import background, foreground
 from sotto_app.services.runs.following import follow
 from sotto_app.services.runs.idempotency import Once, reserve
 from sotto_app.services.runs.planned import PlannedRun, RunRequest
 from sotto_app.services.runs.planning import plan_run
+from sotto_app.services.runs.storage import plans
 from sotto_app.services.runs.stored import own_runs
 
 # SDKs send a request again after a 409, and then its key is free for a new run.

@@ -12,8 +12,8 @@ from sotto_app.core.plan import Plan
 from sotto_app.core.steps import Step, problem_of
 from sotto_app.core.turns import usage_of
 from sotto_app.models import Run
-from sotto_app.services.keys import Caller
-from sotto_app.services.runs import plans, replays
+from sotto_app.services.gateway.keys import Caller
+from sotto_app.services.runs.storage import plans, replays
 
 
 @dataclass(frozen=True, slots=True)

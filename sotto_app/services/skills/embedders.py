@@ -7,9 +7,10 @@ from collections.abc import Sequence
 from functools import cache
 
 from sotto_app.core.errors import SottoError
-from sotto_app.services import database, upstreams
-from sotto_app.services.keys import Caller
-from sotto_app.services.routing import catalog
+from sotto_app.services import database
+from sotto_app.services.gateway import upstreams
+from sotto_app.services.gateway.keys import Caller
+from sotto_app.services.gateway.routing import catalog
 from sotto_app.skills.matching import Embedder, LocalEmbedder, ModelUnavailable
 
 OFF = "off"

@@ -16,8 +16,8 @@ from sotto_app.core.messages import Message
 from sotto_app.models import SkillVersion
 from sotto_app.models.fields import storable
 from sotto_app.services import database
-from sotto_app.services.keys import Caller
-from sotto_app.services.routing import PublicModel
+from sotto_app.services.gateway.keys import Caller
+from sotto_app.services.gateway.routing import PublicModel
 from sotto_app.services.skills.embedders import OFF, UPSTREAM
 from sotto_app.services.skills.index import index
 from sotto_app.services.skills.shelf import Entry, Shelf, shelf

@@ -6,8 +6,8 @@ from sotto_app.core.equipment import NearMiss, SkillChoice, SkillUse, ToolSpec
 from sotto_app.core.errors import RequestError
 from sotto_app.models.tools import BUILT_IN_NAMES
 from sotto_app.runtime import demo
-from sotto_app.services.keys import Caller
-from sotto_app.services.routing import PublicModel
+from sotto_app.services.gateway.keys import Caller
+from sotto_app.services.gateway.routing import PublicModel
 from sotto_app.services.tools.skill_tools import skill_tool_specs
 from sotto_app.services.tools.toolbox import Toolbox, toolbox, why_off
 

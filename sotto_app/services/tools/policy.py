@@ -4,7 +4,7 @@ from functools import cache
 
 from django.conf import settings
 
-from sotto_app.services.first_start import is_loopback
+from sotto_app.services.operations.first_start import is_loopback
 from sotto_app.tools.addresses import AddressPolicy
 
 _is_loopback = cache(is_loopback)

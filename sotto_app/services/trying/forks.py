@@ -10,11 +10,11 @@ from sotto_app.core.steps import Step
 from sotto_app.core.turns import branches_of
 from sotto_app.models import Run, RunLabel
 from sotto_app.services import database
-from sotto_app.services.keys import Caller
+from sotto_app.services.gateway.keys import Caller
 from sotto_app.services.runs import background
 from sotto_app.services.runs.planned import PlannedRun, RunRequest
 from sotto_app.services.runs.planning import plan_run
-from sotto_app.services.runs.plans import history_source
+from sotto_app.services.runs.storage.plans import history_source
 from sotto_app.services.trying import tools
 from sotto_app.services.trying.traces import load_trace
 

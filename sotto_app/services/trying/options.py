@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from sotto_app.core.equipment import SkillUse
 from sotto_app.models import Run, Skill, SkillVersion
-from sotto_app.services.routing import catalog
+from sotto_app.services.gateway.routing import catalog
 from sotto_app.services.tools.toolbox import toolbox
 
 RECENT_RUNS = 200

@@ -7,8 +7,8 @@ from sotto_app.core.messages import Json
 from sotto_app.core.plan import Plan, RecordedResult, tool_name
 from sotto_app.core.steps import Step
 from sotto_app.core.turns import branches_of
-from sotto_app.services.keys import Caller
-from sotto_app.services.routing import PublicModel, Way
+from sotto_app.services.gateway.keys import Caller
+from sotto_app.services.gateway.routing import PublicModel, Way
 from sotto_app.services.runs.planned import PlannedRun
 from sotto_app.services.tools.offer import offer_tools
 from sotto_app.services.tools.toolbox import toolbox

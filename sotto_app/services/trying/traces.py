@@ -8,7 +8,7 @@ from sotto_app.core.errors import RequestError
 from sotto_app.core.plan import Plan
 from sotto_app.core.steps import Step
 from sotto_app.models import Run
-from sotto_app.services.runs.plans import load_run, steps_of
+from sotto_app.services.runs.storage.plans import load_run, steps_of
 
 
 def load_trace(run: Run) -> tuple[Plan, list[Step]]:

@@ -9,15 +9,16 @@ from uuid import UUID
 from django.conf import settings
 
 from sotto_app.models import Run
-from sotto_app.services import database, upstreams, webhooks
+from sotto_app.services import database
 from sotto_app.services.database import DatabaseDown
 from sotto_app.services.duties import Duty
 from sotto_app.services.evaluations.pickup import Pickup
+from sotto_app.services.gateway import upstreams
 from sotto_app.services.review import indexing
 from sotto_app.services.runs import leases
-from sotto_app.services.runs.journal import Journal
 from sotto_app.services.runs.keeper import keeping
-from sotto_app.services.workers import health
+from sotto_app.services.runs.storage.journal import Journal
+from sotto_app.services.workers import health, webhooks
 from sotto_app.services.workers.shift import Shift
 
 POLL_SECONDS = 1.0

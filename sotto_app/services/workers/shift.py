@@ -20,11 +20,11 @@ from sotto_app.services import database
 from sotto_app.services.database import DatabaseDown
 from sotto_app.services.runs import leases
 from sotto_app.services.runs.foreground import UNEXPECTED, failed_outcome, outcome_of
-from sotto_app.services.runs.journal import Journal
 from sotto_app.services.runs.planned import PlannedRun
-from sotto_app.services.runs.plans import load_run, steps_of
 from sotto_app.services.runs.shell import ServerShell
-from sotto_app.services.runs.writer import LeaseLost
+from sotto_app.services.runs.storage.journal import Journal
+from sotto_app.services.runs.storage.plans import load_run, steps_of
+from sotto_app.services.runs.storage.writer import LeaseLost
 from sotto_app.services.workers.outages import next_wait
 
 logger = logging.getLogger(__name__)

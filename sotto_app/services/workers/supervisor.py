@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import sotto_site
-from sotto_app.services import shutdown
+from sotto_app.services.operations import shutdown
 
 logger = logging.getLogger(__name__)
 

@@ -2,7 +2,7 @@ import pytest
 from django.core.files.uploadedfile import SimpleUploadedFile as Upload
 
 from sotto_app.models import ApiKey, Model, Skill, SkillVersion, Tool
-from sotto_app.services.keys import create_key
+from sotto_app.services.gateway.keys import create_key
 from sotto_app.services.skills import editing
 
 LIST = "/admin/sotto_app/skill/"

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from sotto_app.models import Run
 from sotto_app.runtime import retries
-from sotto_app.services.runs.plans import messages_of, steps_of
+from sotto_app.services.runs.storage.plans import messages_of, steps_of
 from tests.support.client import Client, user
 from tests.support.upstream import UPSTREAM_KEY, Raw, Say, call, chunk, refuse
 

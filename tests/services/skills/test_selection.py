@@ -3,7 +3,7 @@
 import pytest
 
 from sotto_app.models import ApiKey, Run, Skill, SkillVersion
-from sotto_app.services.runs.plans import load_run
+from sotto_app.services.runs.storage.plans import load_run
 from sotto_app.services.skills import editing
 from sotto_app.services.skills.importing import import_skills_dir
 from tests.support.client import user

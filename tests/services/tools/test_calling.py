@@ -4,7 +4,7 @@ import pytest
 
 from sotto_app.core.turns import Call
 from sotto_app.models import Run, Tool
-from sotto_app.services.runs.plans import load_run
+from sotto_app.services.runs.storage.plans import load_run
 from sotto_app.services.tools.calling import call_tool
 from tests.support.tools import error_in, results
 from tests.support.upstream import Say, call

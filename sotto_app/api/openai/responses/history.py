@@ -9,7 +9,7 @@ from sotto_app.core import fields
 from sotto_app.core.errors import RequestError
 from sotto_app.core.messages import Json, Message
 from sotto_app.services import database
-from sotto_app.services.keys import Caller
+from sotto_app.services.gateway.keys import Caller
 from sotto_app.services.runs import responses
 
 

@@ -8,7 +8,7 @@ from sotto_app.core.messages import Json
 from sotto_app.core.outcome import Choice, Outcome
 from sotto_app.core.steps import Step
 from sotto_app.models import Run
-from sotto_app.services.keys import Caller
+from sotto_app.services.gateway.keys import Caller
 from sotto_app.services.runs.planned import PlannedRun
 from sotto_app.services.runs.stored import StoredRun
 

@@ -11,7 +11,7 @@ from sotto_app.core.errors import RequestError, SottoError
 from sotto_app.core.messages import Json
 from sotto_app.models import Run
 from sotto_app.services import database
-from sotto_app.services.keys import Caller
+from sotto_app.services.gateway.keys import Caller
 from sotto_app.services.runs import responses
 from sotto_app.services.runs.following import follow
 from sotto_app.services.runs.stored import StoredRun

@@ -1,0 +1,1 @@
+"""Who may call, within which limits, and which upstream serves the call."""
