@@ -6,6 +6,8 @@ from typing import Any
 
 import orjson
 
+LARGE = 2**23  # orjson reserves twelve times its input, which a memory cap may not allow.
+
 
 def dumps(value: object) -> bytes:
     try:
@@ -17,7 +19,8 @@ def dumps(value: object) -> bytes:
 def loads(data: bytes | str) -> Any:
     """Raises ValueError for anything but JSON."""
     try:
-        return orjson.loads(data)
+        if len(data) < LARGE:
+            return orjson.loads(data)
     except orjson.JSONDecodeError:
         pass
     try:
