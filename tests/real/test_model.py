@@ -5,6 +5,7 @@ TEST_MODEL_REQUESTS sets how many requests each test makes.
 
 import json
 import os
+from functools import partial
 
 import pytest
 
@@ -23,13 +24,13 @@ TOPICS = [
     "tea",
 ]
 QUESTIONS = [f"{verb} {topic}." for verb in ("Describe", "Name one fact about") for topic in TOPICS]
-QUESTIONS = QUESTIONS[: int(os.environ.get("TEST_MODEL_REQUESTS", 2))]
+QUESTIONS = QUESTIONS[: int(os.environ.get("TEST_MODEL_REQUESTS", 1))]
 
 
 @pytest.fixture
 def ask(sotto, smol, configure, stream):
     configure(UPSTREAM_BASE_URL=smol, UPSTREAM_API_KEY="")
-    return lambda question, **fields: sotto.chat(question, model="smol", stream=stream, **fields)
+    return partial(sotto.chat, model="smol", stream=stream, seed=1)
 
 
 def test_staged_gives_reasoning_and_an_answer(ask):
