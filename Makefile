@@ -11,16 +11,16 @@ install: .venv/installed
 install-dev: .venv/installed-dev
 
 test: .venv/installed-dev
-	$(BIN)/python -m pytest -n auto $(ARGS)
+	$(BIN)/python -m pytest -n auto --dist worksteal $(ARGS)
 
 test-postgres: .venv/installed-dev
-	$(BIN)/python -m tests.on_postgres -n auto $(ARGS)
+	$(BIN)/python -m tests.on_postgres -n auto --dist worksteal $(ARGS)
 
 check: .venv/installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/lint-imports
+	$(BIN)/lint-imports --no-logo
 
 bench: .venv/installed-dev
 	$(BIN)/pip install --quiet --constraint requirements.txt --editable ".[bench]"

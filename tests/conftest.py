@@ -2,8 +2,9 @@ import shutil
 
 import pytest
 from django.apps import apps
-from django.db import connection
+from django.db import connection, transaction
 from django.test import Client as DjangoClient
+from django.test import TransactionTestCase
 from hypothesis import HealthCheck
 from hypothesis import settings as hypothesis_settings
 
@@ -28,12 +29,37 @@ def pytest_collection_modifyitems(items):
 
 @pytest.fixture(scope="session")
 def django_db_setup(django_db_setup, django_db_blocker):
-    """Sotto's threads keep their connections, and PostgreSQL drops no database that has any."""
-    yield
+    with django_db_blocker.unblock():
+        groups = _groups()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(TransactionTestCase, "_fixture_teardown", lambda _: _empty_tables(groups))
+        yield
+    # Sotto's threads keep their connections, and PostgreSQL drops no database that has any.
     others = "pg_stat_activity WHERE datname = current_database() AND pid <> pg_backend_pid()"
     if connection.vendor == "postgresql":
         with django_db_blocker.unblock(), connection.cursor() as cursor:
             cursor.execute(f"SELECT pg_terminate_backend(pid) FROM {others}")
+
+
+def _groups():
+    from django.contrib.auth.models import Group
+
+    return set(Group.objects.values_list("name", "permissions"))
+
+
+@transaction.atomic
+def _empty_tables(groups):
+    """Django's own way truncates them and makes the permissions again, which is most of a test."""
+    from sotto_app.services.review.groups import create_groups
+
+    kept = {"django_content_type", "auth_permission"}
+    if is_unchanged := _groups() == groups:
+        kept |= {"auth_group", "auth_group_permissions"}
+    with connection.cursor() as cursor:
+        for table in set(connection.introspection.django_table_names()) - kept:
+            cursor.execute(f"DELETE FROM {table}")
+    if not is_unchanged:
+        create_groups(apps.get_app_config("sotto_app"), verbosity=0)
 
 
 @pytest.fixture
