@@ -1,4 +1,4 @@
-"""Measure skill matching: `python benchmarks/matching.py FOLDER...`
+"""Measure skill matching: `python -m benchmarks.matching FOLDER...`
 
 Each folder holds `skills.jsonl` (name, description, examples) and `queries.jsonl` (text, and the
 name of the right skill or null). The best fired skill is what gets scored.
@@ -7,7 +7,6 @@ name of the right skill or null). The best fired skill is what gets scored.
 import argparse
 import json
 import random
-import sys
 import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
@@ -15,8 +14,6 @@ from functools import cache
 from pathlib import Path
 from statistics import median
 from typing import NamedTuple
-
-sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from sotto_app.skills.matching import DEFAULT_MODEL, Embedder, LocalEmbedder, Matcher
 from sotto_app.skills.skill import Skill

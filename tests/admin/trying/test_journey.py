@@ -43,7 +43,8 @@ def test_a_bad_run_is_found_mended_and_proven(sotto, upstream, worker, admin_pag
     page.get_by_role("link", name="Fork", exact=True).click()
     page.get_by_role("button", name="Fork and compare").click()
     expect(page.locator("details", has_text="Answer").locator("mark")).to_have_text(["14", "30"])
-    expect(page.locator(".compare-differs")).to_have_text(re.compile("refunds@1.*refunds@2"))
+    skills = page.locator(".compare-differs", has_text="Skills")
+    expect(skills).to_have_text(re.compile("refunds@1.*refunds@2"))
 
     page.get_by_role("button", name="Save as case").last.click()
     expect(page.locator("[name=expected]")).to_have_value("You have 30 days.")

@@ -1,11 +1,10 @@
-import runpy
 from pathlib import Path
 
 import pytest
 
+from benchmarks import matching as benchmark
 from sotto_app.skills.matching import DEFAULT_MODEL, LocalEmbedder, Matcher, ModelUnavailable
-
-ROOT = Path(__file__).parents[3]
+from tests.support.environment import SHARED
 
 
 @pytest.fixture(scope="module")
@@ -39,13 +38,18 @@ def test_the_model_matches_a_request_that_shares_no_word(model, skills):
 
 @pytest.mark.shared
 @pytest.mark.parametrize(
-    ("data", "examples", "floor"),
-    [("trigger-evals", 0, 76), ("trigger-evals", 1, 77), ("toole", 0, 76), ("toole", 1, 85)],
+    ("data", "examples", "measured"),
+    [
+        ("trigger-evals", 0, 76.1),
+        ("trigger-evals", 1, 77.6),
+        ("toole", 0, 76.7),
+        ("toole", 1, 85.4),
+    ],
 )
-def test_public_data_scores_above_its_floor(model, data, examples, floor):
-    benchmark = runpy.run_path(str(ROOT / "benchmarks/matching.py"))
-    skills, queries = benchmark["read"](ROOT.parent / "shared/skills" / data)
-    matcher = Matcher(skills if examples else benchmark["without_examples"](skills), model)
-    figures = benchmark["figures"](benchmark["outcomes"](matcher, queries))
-    assert figures.f1 >= floor
+def test_public_data_scores_as_the_manual_says(model, data, examples, measured):
+    """The 8-bit model rounds differently on other processors, so a point is allowed for that."""
+    skills, queries = benchmark.read(SHARED / "skills" / data)
+    matcher = Matcher(skills if examples else benchmark.without_examples(skills), model)
+    figures = benchmark.figures(benchmark.outcomes(matcher, queries))
+    assert figures.f1 >= measured - 1
     assert figures.false_fires <= 5

@@ -89,8 +89,10 @@ class Conversation:
         return self._open
 
     def _add_message(self, item: Json, at: str) -> None:
-        fields.required(item, "role", str, at)
-        role, content = fields.one_of(item, "role", ROLES, at), item.get("content")
+        role, content = item.get("role"), item.get("content")
+        if role not in ROLES:  # Checked in full only then, since a history has many messages.
+            fields.required(item, "role", str, at)
+            fields.one_of(item, "role", ROLES, at)
         if type(content) is not str:
             parts = read_parts(item, "content", at)
             content = "\n".join(texts_of(parts)) if role == "assistant" else as_content(parts)
