@@ -71,7 +71,7 @@ def test_a_pruned_run_leaves_no_word_in_the_search_index(sotto):
     indexing.catch_up()
     query = {
         "sqlite": "SELECT count(*) FROM sotto_app_search('quagga')",
-        "postgresql": "SELECT count(*) FROM sotto_app_searchentry WHERE words @@ 'quagga'",
+        "postgresql": "SELECT count(*) FROM sotto_app_searchentry WHERE stems ~ 'quagga'",
     }[connection.vendor]
     with connection.cursor() as cursor:
         assert cursor.execute(query).fetchone() == (1,)
