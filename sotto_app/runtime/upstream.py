@@ -1,6 +1,7 @@
 """Calling an upstream over HTTP, through the openai SDK's raw `post` on its aiohttp transport."""
 
 from contextlib import aclosing
+from functools import lru_cache
 from time import monotonic
 from urllib.parse import parse_qsl, quote, unquote
 
@@ -37,6 +38,15 @@ class _Sdk(openai.AsyncOpenAI):
 
     def _validate_headers(self, headers: object, custom_headers: object) -> None:
         """A local server needs no key."""
+
+    def _idempotency_key(self) -> str:
+        return ""  # The SDK would make one for each call, and never send it.
+
+    def _prepare_url(self, url: str) -> httpx2.URL:
+        return _parsed(url)
+
+
+_parsed = lru_cache(httpx2.URL)
 
 
 class UpstreamClient:

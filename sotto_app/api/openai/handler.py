@@ -9,6 +9,7 @@ import asyncio
 import logging
 from collections.abc import Awaitable, Callable
 from contextlib import aclosing
+from functools import lru_cache
 from io import BytesIO
 from time import monotonic
 from typing import Any, TypeAlias
@@ -16,7 +17,7 @@ from typing import Any, TypeAlias
 from django.conf import settings
 from django.core.exceptions import DisallowedHost
 from django.core.handlers.asgi import ASGIRequest
-from django.urls import Resolver404, resolve
+from django.urls import Resolver404, ResolverMatch, resolve
 
 from sotto_app.api.bodies import too_large
 from sotto_app.api.openai import cors
@@ -116,7 +117,7 @@ async def _reply_to(request: LeanRequest) -> Reply:
         request.get_host()
         if request.method == "OPTIONS":
             return JsonReply({})
-        route = resolve(request.path.removesuffix("/"), ROUTES)
+        route = _route_of(request.path.removesuffix("/"))
         reply: Reply = await route.func(request, **route.kwargs)
         return reply
     except SottoError as error:
@@ -129,6 +130,11 @@ async def _reply_to(request: LeanRequest) -> Reply:
         logger.exception("A request to %s failed unexpectedly", request.path[:200])
         problem = Problem("Sotto failed while serving this request. Its log has the cause.", 500)
     return error_reply(problem)
+
+
+@lru_cache(maxsize=16)
+def _route_of(path: str) -> ResolverMatch:
+    return resolve(path, ROUTES)
 
 
 def _start(status: int, headers: dict[str, str]) -> dict[str, Any]:

@@ -37,14 +37,20 @@ class LeaseLost(SottoError):
 
 class Writer:
     def __init__(self) -> None:
-        self._queue: SimpleQueue[tuple[Change, Receipt]] = SimpleQueue()
+        self._queue: SimpleQueue[list[tuple[Change, Receipt]]] = SimpleQueue()
+        self._gathering: dict[asyncio.AbstractEventLoop, list[tuple[Change, Receipt]]] = {}
         self._down_since: float | None = None
         threading.Thread(target=self._serve, name="sotto-writer", daemon=True).start()
 
     def submit(self, change: Change) -> Receipt:
         """Resolves to None once the change is committed, or to what kept it from that."""
-        receipt: Receipt = asyncio.get_running_loop().create_future()
-        self._queue.put((change, receipt))
+        loop = asyncio.get_running_loop()
+        receipt: Receipt = loop.create_future()
+        if loop not in self._gathering:
+            # All that one turn of the loop submits goes together, or its first would go alone.
+            self._gathering[loop] = []
+            loop.call_soon(lambda: self._queue.put(self._gathering.pop(loop)))
+        self._gathering[loop].append((change, receipt))
         return receipt
 
     async def check(self) -> None:
@@ -59,9 +65,9 @@ class Writer:
 
     def _serve(self) -> None:
         while True:
-            group = [self._queue.get()]
+            group = self._queue.get()
             while len(group) < LARGEST_GROUP and not self._queue.empty():
-                group.append(self._queue.get())
+                group += self._queue.get()
             _deliver([receipt for _, receipt in group], self._commit([c for c, _ in group]))
             del group  # It holds whole requests, and the next may be long in coming.
 
