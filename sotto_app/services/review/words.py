@@ -18,6 +18,7 @@ _ASCII_WORD = re.compile("[a-z0-9]+")
 
 def words_in(text: str) -> list[str]:
     """Its distinct words, in lower case and without accents."""
+    text = " ".join(dict.fromkeys(text.split()))  # Most words repeat, and splitting is cheap.
     if text.isascii():
         found = _ASCII_WORD.findall(text.lower())
     else:
