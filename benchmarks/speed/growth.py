@@ -49,9 +49,18 @@ def show(title: str, costs: dict[str, Cost]) -> None:
 
 
 def size(bench: Bench) -> None:
-    server = bench.sotto()
-    loads = {f"{size:,} KB": (server, Call(earlier=history(size))) for size in (20, 200, 2000)}
-    show("A request, by its size", in_turn(loads))
+    """Indexing is finished within each load, or one size's would be charged to the next."""
+    server, spent = bench.sotto(), dict.fromkeys((20, 200, 2000), 0.0)
+    repeat(server, Call(), most=20)
+    bytes_stored(server)
+    for kilobytes in [*spent] * 3:
+        before = server.cpu_seconds()
+        calls = repeat(server, Call(earlier=history(kilobytes)), most=50).calls
+        bytes_stored(server)
+        spent[kilobytes] += 1000 * (server.cpu_seconds() - before) / calls / 3
+    print("\nA request, by its size")
+    for kilobytes, milliseconds in spent.items():
+        print(f"  {kilobytes:5,} KB {milliseconds:7.2f} ms of CPU")
 
 
 def disk(bench: Bench) -> None:
