@@ -9,9 +9,7 @@ from django.core.exceptions import PermissionDenied
 from django.db.models import QuerySet
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import get_object_or_404, redirect
-from django.template.response import TemplateResponse
-from django.urls import URLPattern, path
-from django.utils.html import format_html
+from django.urls import URLPattern
 from django.views.decorators.http import require_POST
 from unfold.admin import ModelAdmin
 from unfold.widgets import (
@@ -20,6 +18,7 @@ from unfold.widgets import (
     UnfoldBooleanSwitchWidget,
 )
 
+from sotto_app.admin.pages import badges, page, route
 from sotto_app.models import ApiKey
 from sotto_app.services.gateway import keys
 from sotto_app.services.gateway.key_usage import keys_with_spending
@@ -108,7 +107,7 @@ class KeyAdmin(ModelAdmin):
     @admin.display(description="Status")
     def state(self, key: ApiKey) -> str:
         text = key.status.capitalize() + ", administrator" * key.is_admin
-        return format_html('<span class="sotto-badge sotto-{}">{}</span>', TONES[key.status], text)
+        return badges((text, TONES[key.status]))
 
     def limits(self, key: ApiKey) -> str:
         rates = {"requests": key.requests_per_minute, "tokens": key.tokens_per_minute}
@@ -144,9 +143,8 @@ class KeyAdmin(ModelAdmin):
 
     def _secrets_page(self, request: HttpRequest, key: ApiKey) -> HttpResponse:
         """Not a redirect with a message, which would leave the secret in a cookie."""
-        context = {"title": key.name, "key": key, "url": request.build_absolute_uri("/v1")}
-        context |= self.admin_site.each_context(request)
-        return TemplateResponse(request, "sotto/gateway/key_secrets.html", context)
+        url = request.build_absolute_uri("/v1")
+        return page(request, "gateway/key_secrets", key.name, key=key, url=url)
 
     @admin.action(description="Revoke the selected keys", permissions=["change"])
     def revoke(self, request: HttpRequest, chosen: Any) -> None:
@@ -159,8 +157,8 @@ class KeyAdmin(ModelAdmin):
         messages.success(request, f"Revoked: {', '.join(map(str, chosen))}.")
 
     def get_urls(self) -> list[URLPattern]:
-        view = self.admin_site.admin_view(require_POST(self.revoke_view))
-        return [path("<int:pk>/revoke/", view, name="sotto_app_apikey_revoke"), *super().get_urls()]
+        own = route("<int:pk>/revoke/", require_POST(self.revoke_view), "sotto_app_apikey_revoke")
+        return [own, *super().get_urls()]
 
     def revoke_view(self, request: HttpRequest, pk: int) -> HttpResponse:
         if not self.has_change_permission(request):

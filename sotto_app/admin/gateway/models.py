@@ -10,13 +10,13 @@ from django.core.exceptions import PermissionDenied, ValidationError
 from django.db.models import QuerySet
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import get_object_or_404, redirect
-from django.template.response import TemplateResponse
-from django.urls import URLPattern, path
+from django.urls import URLPattern
 from django.utils.html import format_html, format_html_join
 from django.views.decorators.http import require_POST
 from unfold.admin import ModelAdmin, TabularInline
 from unfold.widgets import UnfoldAdminSelect2MultipleWidget
 
+from sotto_app.admin import pages
 from sotto_app.admin.gateway.model_form import THINKING_FIELDS, ModelForm
 from sotto_app.core.errors import SottoError
 from sotto_app.models import Model, Route
@@ -106,16 +106,11 @@ class PublicModelAdmin(ModelAdmin):
         return format_html('<div class="sotto-stack">{}</div>', listed)
 
     def get_urls(self) -> list[URLPattern]:
-        views = {"check": self.check_view, "fit": self.fit_view}
-        own = [
-            path(
-                f"<int:pk>/{name}/",
-                self.admin_site.admin_view(require_POST(view)),
-                name=f"sotto_app_model_{name}",
-            )
-            for name, view in views.items()
+        return [
+            pages.route("<int:pk>/check/", require_POST(self.check_view), "sotto_app_model_check"),
+            pages.route("<int:pk>/fit/", require_POST(self.fit_view), "sotto_app_model_fit"),
+            *super().get_urls(),
         ]
-        return [*own, *super().get_urls()]
 
     def _to_change(self, request: HttpRequest, pk: int) -> Model:
         if not self.has_change_permission(request):
@@ -129,9 +124,8 @@ class PublicModelAdmin(ModelAdmin):
         except SottoError as error:
             messages.error(request, str(error))
             return redirect(PAGE, pk)
-        context = {"title": f"Check of {model}", "model": model, "report": report}
-        context |= self.admin_site.each_context(request)
-        return TemplateResponse(request, "sotto/gateway/model_check.html", context)
+        title = f"Check of {model}"
+        return pages.page(request, "gateway/model_check", title, model=model, report=report)
 
     def fit_view(self, request: HttpRequest, pk: int) -> HttpResponse:
         model, given = self._to_change(request, pk), request.POST

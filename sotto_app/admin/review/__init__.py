@@ -4,10 +4,10 @@ from collections.abc import Callable
 from typing import Any
 
 from django.contrib import admin
-from django.contrib.auth.decorators import permission_required
 from django.http import HttpRequest
-from django.urls import URLPattern, path
+from django.urls import URLPattern
 
+from sotto_app.admin.pages import route
 from sotto_app.admin.review import actions, run_list, run_page, texts
 from sotto_app.models import Run
 
@@ -17,10 +17,8 @@ class RunAdmin(admin.ModelAdmin):
     """None of Django's forms is served, so nothing can edit a run or its steps."""
 
     def get_urls(self) -> list[URLPattern]:
-        def page(route: str, view: Callable[..., Any], name: str, *more: str) -> URLPattern:
-            needed = [f"sotto_app.{permission}" for permission in ("view_run", *more)]
-            guarded = permission_required(needed, raise_exception=True)(view)
-            return path(route, self.admin_site.admin_view(guarded), name=f"sotto_app_run_{name}")
+        def page(address: str, view: Callable[..., Any], name: str, *more: str) -> URLPattern:
+            return route(address, view, f"sotto_app_run_{name}", "view_run", *more)
 
         return [
             page("", run_list.run_list, "changelist"),
