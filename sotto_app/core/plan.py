@@ -80,6 +80,10 @@ class Plan:
         """Whether text is passed on as it is written. Samples wait until one is chosen."""
         return self.streamed and self.thinking.samples == 1
 
+    @property
+    def client_tools(self) -> tuple[Json, ...]:
+        return self.tools[: len(self.tools) - len(self.server_tools)]
+
     def settled(self) -> "Plan":
         """The plan with its strategy chosen, for its first target."""
         return replace(self, strategy=self._strategy_at(self.targets[0]))

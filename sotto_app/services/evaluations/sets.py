@@ -48,7 +48,7 @@ def save_run(run: Run) -> Case:
         kind, expected = _check_against([each.note for each in complaints if each.note])
     context = {
         "parameters": plan.parameters,
-        "tools": tools.client_tools(plan),
+        "tools": plan.client_tools,
         "server_tools": async_to_sync(tools.tools_beside_skills)(plan),
         "recorded": [asdict(result) for result in tools.recorded_results(plan, steps)],
     }

@@ -18,8 +18,7 @@ from sotto_app.services.runs.storage.plans import load_run
 def request_at(run: Run, steps: Sequence[Step], position: int) -> UpstreamRequest | None:
     """None where the step is no call, or a fork copied it from its parent."""
     data = steps[position].data
-    is_copied = "parent" in run.details and data.get("started", 0) < run.created_at.timestamp()
-    if is_copied or not run.setup_id:
+    if "copied" in data or not run.setup_id:
         return None
     plan = load_run(run).plan
     where = (data.get("upstream"), data.get("model"))

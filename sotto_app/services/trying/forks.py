@@ -51,7 +51,7 @@ async def fork(parent: Run, position: int, overrides: Overrides, caller: Caller)
         overrides.model or plan.model,
         with_message(overrides.messages or plan.messages, overrides.message),
         plan.parameters,
-        tools.client_tools(plan),
+        plan.client_tools,
         _thinking(plan, overrides.thinking, copied),
         plan.choices,
         skills=overrides.skills,

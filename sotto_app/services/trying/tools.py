@@ -3,8 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from sotto_app.core.messages import Json
-from sotto_app.core.plan import Plan, RecordedResult, tool_name
+from sotto_app.core.plan import Plan, RecordedResult
 from sotto_app.core.steps import Step
 from sotto_app.core.turns import branches_of
 from sotto_app.services.gateway.keys import Caller
@@ -33,10 +32,6 @@ def recorded_results(plan: Plan, steps: Sequence[Step]) -> list[RecordedResult]:
     ]
     seen = set(own)
     return own + [inherited for inherited in plan.recorded if inherited not in seen]
-
-
-def client_tools(plan: Plan) -> list[Json]:
-    return [tool for tool in plan.tools if plan.server_tool(tool_name(tool)) is None]
 
 
 async def tools_beside_skills(plan: Plan) -> list[str]:

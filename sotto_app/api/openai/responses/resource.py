@@ -34,7 +34,7 @@ UNSET = {
 
 def begun(run: Run | PlannedRun, plan: Plan, instructions: str | None) -> Json:
     """The response before it has any output."""
-    parameters, own = plan.parameters, plan.tools[: len(plan.tools) - len(plan.server_tools)]
+    parameters = plan.parameters
     effort = "none" if plan.strategy == "off" else plan.thinking.resolved_effort()
     return {
         "id": response_id(run.id),
@@ -49,7 +49,7 @@ def begun(run: Run | PlannedRun, plan: Plan, instructions: str | None) -> Json:
         "reasoning": {"effort": effort, "summary": run.details["summary"]},
         "store": run.details["store"],
         "text": _text(parameters),
-        "tools": [_tool(tool["function"]) for tool in own],
+        "tools": [_tool(tool["function"]) for tool in plan.client_tools],
         **{name: parameters.get(name, default) for name, default in SAMPLING.items()},
         **UNSET,
         **run.details["echoed"],

@@ -38,7 +38,7 @@ def bare_details(details: Json) -> Json:
 
 def bare(plan: Plan) -> Plan:
     """Skills and server-side tools are the team's own text. Why a skill fired quotes the user."""
-    own = plan.tools[: len(plan.tools) - len(plan.server_tools)]
+    own = plan.client_tools
     named = ({"type": "function", "function": {"name": tool_name(tool)}} for tool in own)
     return replace(
         plan,
