@@ -40,6 +40,7 @@ def test_text_is_passed_on_while_the_model_is_still_writing(sotto, upstream):
     with sotto.sdk().responses.create(model="m", input="Hi", stream=True) as events:
         assert any(event.type == "response.output_text.delta" for event in events)
         assert upstream.open == 1
+    eventually(Run.objects.exists)
     eventually(lambda: Run.objects.get().status == "cancelled")
     hold.set()
 
