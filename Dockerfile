@@ -2,6 +2,10 @@ FROM python:3.12-slim
 
 ENV PYTHONUNBUFFERED=1 PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1
 
+RUN apt-get update \
+    && apt-get install --yes --no-install-recommends bubblewrap git openssh-client \
+    && rm -r /var/lib/apt/lists
+
 WORKDIR /src
 COPY requirements.txt ./
 RUN pip install --requirement requirements.txt

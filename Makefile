@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run install install-dev test test-postgres check bench lock
+.PHONY: run install install-dev test test-postgres check bench bench-answers lock
 
 run: install
 	$(BIN)/sotto serve $(ARGS)
@@ -22,9 +22,11 @@ check: .venv/installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
 
-bench: .venv/installed-dev
-	$(BIN)/pip install --quiet --constraint requirements.txt --editable ".[bench]"
+bench: .venv/installed-bench
 	$(BIN)/python -m benchmarks.speed.compare $(ARGS)
+
+bench-answers: .venv/installed-bench
+	$(BIN)/python -m benchmarks.answers.compare $(ARGS)
 
 # Writes requirements.txt again, after a change to the dependencies in pyproject.toml.
 lock: .venv/installed-dev
@@ -38,4 +40,8 @@ lock: .venv/installed-dev
 
 .venv/installed-dev: .venv/installed
 	$(BIN)/pip install --quiet --constraint requirements.txt --editable ".[dev]"
+	@touch $@
+
+.venv/installed-bench: .venv/installed-dev
+	$(BIN)/pip install --quiet --constraint requirements.txt --editable ".[bench]"
 	@touch $@

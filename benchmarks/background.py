@@ -13,7 +13,7 @@ from tempfile import TemporaryDirectory
 
 import psutil
 
-from benchmarks.crash_drill import PATIENCE, STEPS, Workload
+from benchmarks.crash_drill import MAX_WAIT_SECONDS, STEPS, Workload
 from tests.support.databases import Postgres, Redis
 from tests.support.environment import eventually
 from tests.support.servers import Process, Site
@@ -36,11 +36,11 @@ class Installation(ExitStack):
 
     def start_workers(self, count: int) -> list[Process]:
         workers = [self.site.start("worker") for _ in range(count)]
-        eventually(lambda: all("is ready" in worker.output for worker in workers), PATIENCE)
+        eventually(lambda: all("is ready" in worker.output for worker in workers), MAX_WAIT_SECONDS)
         return workers
 
-    def throughput(self, workers: int, runs: int) -> tuple[float, float]:
-        """Tool steps a second, and the workers' CPU milliseconds for each."""
+    def measure_throughput(self, workers: int, runs: int) -> tuple[float, float]:
+        """Return tool steps a second, and the workers' CPU milliseconds for each step."""
         started = self.start_workers(workers)
         processes = [psutil.Process(worker.pid) for worker in started]
         model, sdk = self.work.model, self.client.sdk()
@@ -48,19 +48,19 @@ class Installation(ExitStack):
             process.suspend()
         self.work.queue(sdk, runs)
         calls = len(model.seen) + runs * (STEPS + 1)
-        cpu, began = _cpu_seconds(processes), time.monotonic()
+        cpu, began = _sum_cpu_seconds(processes), time.monotonic()
         for process in processes:
             process.resume()
-        eventually(lambda: len(model.seen) >= calls, 10 * PATIENCE)
-        seconds, cpu = time.monotonic() - began, _cpu_seconds(processes) - cpu
-        if faults := self.work.judge(self.client).faults:
+        eventually(lambda: len(model.seen) >= calls, 10 * MAX_WAIT_SECONDS)
+        seconds, cpu = time.monotonic() - began, _sum_cpu_seconds(processes) - cpu
+        if faults := self.work.check(self.client).faults:
             raise SystemExit("\n".join(faults))
         for worker in started:
             worker.kill()
         return runs * STEPS / seconds, cpu * 1000 / (runs * STEPS)
 
-    def start_delays(self, runs: int) -> list[float]:
-        """Milliseconds from sending a request to its first model call, on an idle worker."""
+    def measure_start_delays(self, runs: int) -> list[float]:
+        """Return the milliseconds from each request to its first model call, on an idle worker."""
         self.start_workers(1)
         arrivals, delays, sdk = [], [], self.client.sdk()
         self.work.model.script = lambda body: arrivals.append(time.monotonic()) or Say("Done.")
@@ -73,7 +73,7 @@ class Installation(ExitStack):
         return delays[1:]
 
 
-def _cpu_seconds(processes: list[psutil.Process]) -> float:
+def _sum_cpu_seconds(processes: list[psutil.Process]) -> float:
     return sum(sum(process.cpu_times()[:2]) for process in processes)
 
 
@@ -89,12 +89,12 @@ def main() -> None:
         print(name, flush=True)
         with Installation(with_services) as installation:
             for workers in (1, 2):
-                rate, cpu = installation.throughput(workers, options.runs)
+                rate, cpu = installation.measure_throughput(workers, options.runs)
                 print(f"  {workers} worker(s): {rate:.0f} tool steps/s, {cpu:.1f} ms of CPU each")
-            delays = installation.start_delays(options.starts)
-            slow = quantiles(delays, n=20, method="inclusive")[-1]
+            delays = installation.measure_start_delays(options.starts)
+            p95 = quantiles(delays, n=20, method="inclusive")[-1]
             print(
-                f"  Request to first model call: median {median(delays):.0f} ms, p95 {slow:.0f} ms"
+                f"  Request to first model call: median {median(delays):.0f} ms, p95 {p95:.0f} ms"
             )
 
 

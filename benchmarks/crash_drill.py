@@ -1,7 +1,7 @@
 """Break workers, Redis and PostgreSQL under background runs: `python -m benchmarks.crash_drill`
 
-Each run calls a tool ten times, by turns one that is `retry_safe` and one that is not, and answers
-with all that they said. The verdict comes from those answers and the tool server's own log.
+Each run makes ten tool calls, alternating between a `retry_safe` tool and an unsafe tool, and
+answers with all their results. The drill checks those answers against the tool server's log.
 """
 
 import argparse
@@ -20,7 +20,7 @@ import openai
 import psutil
 import psycopg
 
-from tests.support.databases import Postgres, Redis
+from tests.support.databases import LossyProxy, Postgres, Redis
 from tests.support.environment import eventually
 from tests.support.servers import Process, Site
 from tests.support.tools import add_tool, results
@@ -29,23 +29,23 @@ from tests.support.upstream import Raw, Say, Upstream, call
 STEPS = 10
 SAFE, UNSAFE = "look", "charge"
 UNKNOWN = "unknown"
-PATIENCE = 120
-HOLDS_LOCKS = """
+MAX_WAIT_SECONDS = 120
+FIND_LOCK_HOLDER = """
     SELECT 1 FROM pg_stat_activity
     WHERE state = 'idle in transaction' AND backend_xid IS NOT NULL AND client_port = ANY(%s)
 """
 
 
-def tool_at(step: int) -> str:
+def choose_tool(step: int) -> str:
     return UNSAFE if step % 2 else SAFE
 
 
-def model_script(body: dict) -> Say:
-    """It keeps no state, so a call that is made again gets the same reply."""
+def reply_as_model(body: dict) -> Say:
+    """Reply from the request alone, so that a repeated call gets the same reply."""
     run = int(re.findall(r"Run (\d+)\.", str(body["messages"]))[0])
     said = [UNKNOWN if "outcome unknown" in text else text for text in results(body)]
     if (step := len(said)) < STEPS:
-        return Say(tool_calls=[call(tool_at(step), f"call_{step}", run=run, step=step)])
+        return Say(tool_calls=[call(choose_tool(step), f"call_{step}", run=run, step=step)])
     return Say(" ".join(said))
 
 
@@ -62,7 +62,7 @@ class Workload:
 
     def __init__(self, model: Upstream, tools: Upstream, tool_seconds: float) -> None:
         self.model, self.tools, self.ids = model, tools, []
-        model.script = model_script
+        model.script = reply_as_model
         tools.script = lambda body: Raw(
             f"{body['run']}.{body['step']}".encode(), delay=tool_seconds
         )
@@ -71,23 +71,23 @@ class Workload:
         add_tool(client, self.tools, SAFE, retry_safe=True)
         add_tool(client, self.tools, UNSAFE)
 
-    def queue(self, sdk: openai.OpenAI, count: int) -> None:
+    def queue(self, sdk: openai.OpenAI, count: int, background: bool = True) -> None:
         fields = {"server_tools": [SAFE, UNSAFE], "thinking": {"max_tool_iterations": STEPS + 1}}
         for _ in range(count):
             text = f"Run {len(self.ids)}."
             response = sdk.responses.create(
                 model="scripted",
                 input=text,
-                background=True,
+                background=background,
                 extra_body=fields,
                 extra_headers={"Idempotency-Key": text},
             )
             self.ids.append(response.id)
 
-    def judge(self, client) -> Verdict:
+    def check(self, client) -> Verdict:
         verdict, sdk = Verdict(), client.sdk()
         for id in self.ids:
-            eventually(lambda id=id: _has_ended(sdk, id), PATIENCE)
+            eventually(lambda id=id: _has_ended(sdk, id), MAX_WAIT_SECONDS)
         keys = defaultdict(list)
         for seen in self.tools.seen:
             keys[seen.body["run"], seen.body["step"]].append(seen.headers["Idempotency-Key"])
@@ -97,13 +97,13 @@ class Workload:
             if response.status != "completed" or len(said) != STEPS:
                 verdict.faults.append(f"Run {run} is {response.status}: {response.error or said}")
             for step, result in enumerate(said):
-                self._judge_call(verdict, run, step, result, keys[run, step])
-            trace = client.get(f"/api/runs/{_run_id(id)}/").json()["steps"]
+                self._check_call(verdict, run, step, result, keys[run, step])
+            trace = client.get(f"/api/runs/{_parse_run_id(id)}/").json()["steps"]
             verdict.resumed_runs += any(step["data"].get("kind") == "resumed" for step in trace)
         return verdict
 
-    def _judge_call(self, verdict: Verdict, run: int, step: int, result: str, keys: list) -> None:
-        if tool_at(step) == SAFE:
+    def _check_call(self, verdict: Verdict, run: int, step: int, result: str, keys: list) -> None:
+        if choose_tool(step) == SAFE:
             verdict.safe_repeats += len(keys) > 1
             is_right = result == f"{run}.{step}" and len(set(keys)) == 1
         elif result == UNKNOWN:
@@ -112,7 +112,7 @@ class Workload:
         else:
             is_right = result == f"{run}.{step}" and len(keys) == 1
         if not is_right:
-            verdict.faults.append(f"Run {run}, {tool_at(step)} {step}: {result!r} after {keys}")
+            verdict.faults.append(f"Run {run}, {choose_tool(step)} {step}: {result!r} after {keys}")
 
 
 def _has_ended(sdk: openai.OpenAI, id: str) -> bool:
@@ -122,7 +122,7 @@ def _has_ended(sdk: openai.OpenAI, id: str) -> bool:
     return True
 
 
-def _run_id(response_id: str) -> str:
+def _parse_run_id(response_id: str) -> str:
     return "-".join(re.findall("resp_(.{8})(.{4})(.{4})(.{4})(.{12})", response_id)[0])
 
 
@@ -130,8 +130,9 @@ class Drill:
     def __init__(self, site: Site, postgres: Postgres, redis: Redis, work: Workload, lease: float):
         self.site, self.postgres, self.redis, self.work = site, postgres, redis, work
         self.lease, self.database_url = lease, postgres.new_database()
+        self.proxy = LossyProxy(postgres)
         site.variables |= {
-            "DATABASE_URL": self.database_url,
+            "DATABASE_URL": self.proxy.redirect(self.database_url),
             "REDIS_URL": redis.url,
             "UPSTREAM_BASE_URL": work.model.url,
             "SOTTO_LEASE_SECONDS": lease,
@@ -143,39 +144,50 @@ class Drill:
 
     def run(self, runs: int, kills: int) -> Verdict:
         faults = [self.kill] * kills
-        for place, fault in enumerate([self.freeze, self.restart_redis, self.restart_postgres], 1):
-            faults.insert(len(faults) * place // 4, fault)
+        others = [self.lose_commits, self.freeze, self.restart_redis, self.restart_postgres]
+        for place, fault in enumerate(others, 1):
+            faults.insert(len(faults) * place // 5, fault)
         sdk = self.client.sdk().with_options(max_retries=8)
         with ThreadPoolExecutor(len(faults)) as pool:
             streams = {}
             for done, fault in enumerate(faults, 1):
                 self.work.queue(sdk, runs * done // len(faults) - len(self.work.ids))
-                streams[self.work.ids[-1]] = pool.submit(_events, sdk, self.work.ids[-1])
+                streams[self.work.ids[-1]] = pool.submit(_read_events, sdk, self.work.ids[-1])
                 fault()
-            verdict = self.work.judge(self.client)
+            verdict = self.work.check(self.client)
             for id, live in streams.items():
-                if live.result() != _events(sdk, id):
-                    verdict.faults.append(f"{id} was streamed otherwise than it is replayed")
+                if live.result() != _read_events(sdk, id):
+                    verdict.faults.append(f"{id} has a live stream that differs from its replay")
         return verdict
 
     def kill(self) -> None:
-        victim = eventually(self._worker_in_a_tool, PATIENCE)
+        victim = eventually(self._find_worker_in_tool_call, MAX_WAIT_SECONDS)
         victim.kill()
         self.workers[self.workers.index(victim)] = self.site.start("worker")
 
     def freeze(self) -> None:
-        """At the worst moment if that can be caught: while it holds locks in the database."""
-        victim = eventually(self._worker_in_a_tool, PATIENCE).popen
-        ports = [link.laddr.port for link in psutil.Process(victim.pid).net_connections()]
+        """Suspend a worker for two leases, if possible while it holds locks in the database."""
+        victim = eventually(self._find_worker_in_tool_call, MAX_WAIT_SECONDS).popen
+        links = psutil.Process(victim.pid).net_connections()
+        ports = [self.proxy.ports.get(link.laddr.port, 0) for link in links]
         with psycopg.connect(self.database_url, autocommit=True) as database:
             deadline = time.monotonic() + 1
             while not self.froze_in_transaction and time.monotonic() < deadline:
                 victim.send_signal(signal.SIGCONT)
                 time.sleep(0.002)
                 victim.send_signal(signal.SIGSTOP)
-                self.froze_in_transaction = bool(database.execute(HOLDS_LOCKS, [ports]).fetchone())
+                self.froze_in_transaction = bool(
+                    database.execute(FIND_LOCK_HOLDER, [ports]).fetchone()
+                )
         time.sleep(self.lease * 2)
         victim.send_signal(signal.SIGCONT)
+
+    def lose_commits(self) -> None:
+        """Lose acknowledgements while a foreground run lasts. Any error stops the drill."""
+        sdk = self.client.sdk().with_options(max_retries=0)
+        with self.proxy.losing_acknowledgements():
+            self.work.queue(sdk, 1, background=False)
+            self.work.queue(sdk, 1)
 
     def restart_redis(self) -> None:
         self.redis.stop()
@@ -183,13 +195,13 @@ class Drill:
         self.redis.start()
 
     def restart_postgres(self) -> None:
-        eventually(self._worker_in_a_tool, PATIENCE)
+        eventually(self._find_worker_in_tool_call, MAX_WAIT_SECONDS)
         self.postgres.stop()
         time.sleep(1)
         self.postgres.start()
-        eventually(lambda: self.client.get("/api/tools/").is_success, PATIENCE)
+        eventually(lambda: self.client.get("/api/tools/").is_success, MAX_WAIT_SECONDS)
 
-    def _worker_in_a_tool(self) -> Process | None:
+    def _find_worker_in_tool_call(self) -> Process | None:
         port = int(self.work.tools.origin.rpartition(":")[2])
         for worker in sorted(self.workers, key=lambda worker: worker.pid):
             assert worker.popen.poll() is None, worker.output
@@ -200,9 +212,9 @@ class Drill:
         return None
 
 
-def _events(sdk: openai.OpenAI, id: str) -> list[tuple]:
-    """A run's whole stream, taken up again wherever it breaks."""
-    events, deadline = [], time.monotonic() + PATIENCE
+def _read_events(sdk: openai.OpenAI, id: str) -> list[tuple]:
+    """Return a run's stream events, reconnecting whenever the stream breaks."""
+    events, deadline = [], time.monotonic() + MAX_WAIT_SECONDS
     while not events or events[-1].type not in ("response.completed", "response.failed"):
         assert time.monotonic() < deadline, f"{id} did not end"
         with suppress(openai.APIError):
@@ -218,8 +230,8 @@ def main() -> None:
     parser.add_argument("--kills", type=int, default=20)
     parser.add_argument("--lease", type=float, default=3, help="SOTTO_LEASE_SECONDS")
     options = parser.parse_args()
-    if options.runs < options.kills + 3:
-        parser.error("Each fault needs a run, so give at least 3 more runs than kills.")
+    if options.runs < options.kills + 6:
+        parser.error("Each fault needs a run, so give at least 6 more runs than kills.")
     with ExitStack() as stack:
         folder = Path(stack.enter_context(TemporaryDirectory(prefix="sotto-drill-")))
         stack.callback((postgres := Postgres()).close)
@@ -228,9 +240,10 @@ def main() -> None:
         work = Workload(Upstream(), Upstream(), tool_seconds=0.3)
         drill, began = Drill(site, postgres, redis, work, options.lease), time.monotonic()
         verdict = drill.run(options.runs, options.kills)
-    print(f"{options.runs} runs of {STEPS} tool steps in {time.monotonic() - began:.0f} s")
+    print(f"{len(work.ids)} runs of {STEPS} tool steps in {time.monotonic() - began:.0f} s")
     where = "inside" if drill.froze_in_transaction else "outside"
     print(f"{options.kills} SIGKILLs, one SIGSTOP {where} a transaction, Redis and PostgreSQL lost")
+    print(f"Acknowledgements of a COMMIT lost: {drill.proxy.lost}")
     print(f"Runs resumed after a crash: {verdict.resumed_runs}")
     print(f"Safe calls made again with the same key: {verdict.safe_repeats}")
     print(f"Unsafe calls reported as 'outcome unknown': {verdict.unknown_outcomes}")

@@ -1,9 +1,9 @@
-"""Do the review pages stay as quick with many runs as with 1,000, and does an export stay flat?
+"""Compare the review pages' speed with many runs and with 1,000, and measure an export's memory.
 
     python -m benchmarks.review sqlite        # 100,000 runs
     python -m benchmarks.review postgresql    # 1,000,000 runs, on a server that it starts
 
-Two real servers run side by side and are asked in turn. It exits with 1 if a limit is passed.
+Two real servers run side by side and are asked in turn. It exits with 1 if a limit is exceeded.
 """
 
 import argparse
@@ -25,10 +25,12 @@ from tests.support.servers import PASSWORD, Site
 
 FEW = 1000
 MANY = {"sqlite": 100_000, "postgresql": 1_000_000}
-MOST_RATIO = 3
-MOST_SECONDS = 1
-MOST_GROWTH_MB = 30
+MAX_RATIO = 3
+MAX_SESSION_RATIO = 2
+MAX_SECONDS = 1
+MAX_GROWTH_MB = 30
 LIST = "/admin/sotto_app/run/"
+SESSIONS = "/admin/sessions/"
 
 PAGES = {
     "list": LIST,
@@ -43,39 +45,50 @@ PAGES = {
             *("min_cost=1", "until=2000-01-01", "model=qwen3&skill=debugging&min_seconds=1"),
         )
     },
+    **{
+        f"sessions {query}": f"{SESSIONS}?{query}"
+        for query in (
+            *("", "order=cost", "order=tokens", "order=cache_percent", "flag=cut_off_answers"),
+            *("flag=repeated_calls", "min_cost=1", "flag=errors&order=duration_ms"),
+        )
+    },
+    "a session's runs": f"{LIST}?session=session-1",
     "search, common word": f"{LIST}?q={WORDS[0]}",
     "search, word in 7% of runs": f"{LIST}?q={WORDS[70]}",
     "search, rare word": f"{LIST}?q=quokka",
     "search, rare and common word": f"{LIST}?q=quokka+{WORDS[0]}",
     "search, absent word": f"{LIST}?q=absent",
+    "search, phrase": f'{LIST}?q="{WORDS[0]}+{WORDS[0]}"',
     "search and filter": f"{LIST}?q={WORDS[0]}&model=qwen3",
 }
 
 LONG_RUN = """
 import asyncio
-from sotto_app.core.steps import Step
-from sotto_app.services.gateway.keys import Caller
-from sotto_app.services.runs.storage import store
-from sotto_app.services.runs.storage.change import Change
-from sotto_app.services.runs.planned import RunRequest
+from sotto_app.core.steps import ModelCallStep, ThinkingStep, Usage
+from sotto_app.core.steps import ToolCallStep, ToolResultStep, ToolStartedStep
+from sotto_app.services.access.keys import Caller
+from sotto_app.services.traces.storage import Change, write
+from sotto_app.core.plan import RunRequest
 from sotto_app.services.runs.planning import plan_run
 request = RunRequest("chat", "demo", [{"role": "user", "content": "Go"}], skills=())
 run, steps = asyncio.run(plan_run(request, Caller())), []
-called = {"purpose": "reply", "usage": [900, 60, 25, 0], "seconds": 1, "finish": "stop"}
+called = {"purpose": "reply", "usage": Usage(900, 60, 25), "seconds": 1, "finish": "stop"}
+called |= {"upstream": "default", "model": "demo", "provider": "generic", "started": 0}
 for n in range(200):
+    call = {"name": "look", "call_id": str(n)}
     steps += [
-        Step("model_call", data=called | {"produced": 2}),
-        Step("thinking", text="I should **look** again. " * 20),
-        Step("tool_call", 0, '{"page": 1}', "look", str(n)),
-        Step("tool_started", 0, "", "look", str(n)),
-        Step("tool_result", 0, "A line of the result. " * 100, "look", str(n), {"seconds": 1}),
+        ModelCallStep(**called, produced=2),
+        ThinkingStep(text="I should **look** again. " * 20),
+        ToolCallStep(text='{"page": 1}', **call),
+        ToolStartedStep(**call),
+        ToolResultStep(text="A line. " * 275, failed=False, started=0, seconds=1, **call),
     ]
-store.write([Change(run, steps, status="completed")])
+write([Change(run, steps, status="completed")])
 """
 
 
-def start(stack, runs, postgres):
-    """A server with this many runs, and a client that is signed in to its admin."""
+def start_server(stack, runs, postgres):
+    """Start a server with this many runs, and a client that is signed in to its admin."""
     site = Site(Path(stack.enter_context(tempfile.TemporaryDirectory())))
     stack.callback(site.close)
     site.variables |= {"PYTHONPATH": ROOT}
@@ -95,29 +108,35 @@ def start(stack, runs, postgres):
     return server
 
 
-def seconds_for(server, path):
+def time_page(server, path):
     began = perf_counter()
     server.admin.get(path).raise_for_status()
     return perf_counter() - began
 
 
+def find_session_page(server):
+    return re.search(r'href="([^"]+)" data-row', server.admin.get(SESSIONS).text)[1]
+
+
 def compare_pages(small, large, repeats):
     print("\n| Page | 1,000 runs, ms | Many runs, ms | Ratio |\n|---|---|---|---|")
-    ratios = []
-    for name, path in PAGES.items():
-        pairs = [(seconds_for(small, path), seconds_for(large, path)) for _ in range(repeats + 1)]
+    held = True
+    pages = {name: (path, path) for name, path in PAGES.items()}
+    pages["a session's page"] = (find_session_page(small), find_session_page(large))
+    for name, (first, second) in pages.items():
+        pairs = [(time_page(small, first), time_page(large, second)) for _ in range(repeats + 1)]
         few, many = map(median, zip(*pairs[1:], strict=True))
-        ratios.append(many / few)
+        held &= many / few <= (MAX_SESSION_RATIO if "session" in name else MAX_RATIO)
         print(f"| {name} | {few * 1000:.0f} | {many * 1000:.0f} | {many / few:.2f} |", flush=True)
-    return max(ratios) <= MOST_RATIO
+    return held
 
 
 def open_long_run(server, repeats):
     newest = re.search(r'href="([0-9a-f-]{36}/)', server.admin.get(LIST).text)[1]
     assert 'id="step-999"' in server.admin.get(LIST + newest).text
-    seconds = median(seconds_for(server, LIST + newest) for _ in range(repeats))
+    seconds = median(time_page(server, LIST + newest) for _ in range(repeats))
     print(f"\nThe page of a 1,000-step run is served in {seconds * 1000:.0f} ms.")
-    return seconds <= MOST_SECONDS
+    return seconds <= MAX_SECONDS
 
 
 def export_everything(server, runs):
@@ -134,7 +153,7 @@ def export_everything(server, runs):
         f"Exporting {lines:,} runs ({size / 2**20:,.0f} MB) took {perf_counter() - began:.0f} s, "
         f"and the server's memory grew by {growth:.1f} MB."
     )
-    return growth <= MOST_GROWTH_MB
+    return growth <= MAX_GROWTH_MB
 
 
 def main():
@@ -149,11 +168,14 @@ def main():
         postgres = Postgres() if options.database == "postgresql" else None
         if postgres:
             stack.callback(postgres.close)
-        small, large = start(stack, FEW, postgres), start(stack, runs, postgres)
-        held = [compare_pages(small, large, options.repeats), open_long_run(large, options.repeats)]
+        small, large = start_server(stack, FEW, postgres), start_server(stack, runs, postgres)
+        within_limits = [
+            compare_pages(small, large, options.repeats),
+            open_long_run(large, options.repeats),
+        ]
         if not options.no_export:
-            held += [export_everything(small, FEW), export_everything(large, runs)]
-    return 0 if all(held) else 1
+            within_limits += [export_everything(small, FEW), export_everything(large, runs)]
+    return 0 if all(within_limits) else 1
 
 
 if __name__ == "__main__":

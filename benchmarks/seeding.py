@@ -15,6 +15,7 @@ from uuid import UUID
 
 BATCH = 5000
 DAYS = 30
+SESSION_RUNS = 4  # Half of the runs are in sessions of this length.
 RARE_RUNS = 60  # Every database has about this many rare runs, so their page is full at any size.
 MODELS = ("gpt-5-mini", "llama3.1", "qwen3", "claude-haiku")
 SKILLS = ("support-reply", "sql-queries", "code-review", "debugging")
@@ -29,20 +30,24 @@ def seed_runs(count, key_id=None, indexed=True):
     """Add `count` finished runs of the last 30 days, each with a request, thinking and an answer.
 
     Their words follow Zipf's law over `WORDS`. A rare run holds the word "quokka", and has the
-    model, skill, tool, end user and metadata `plan` "rare", a score of 1, 500 s and a cost of $5.
+    model, skill, tool, end user and metadata `plan` "rare", a score of 1, 500 s, a cost of $5
+    and an answer that was cut off.
     """
     from django.db import connection, transaction
     from django.utils import timezone
 
+    from sotto_app.models import Run
     from sotto_app.services.review import indexing
 
     chance, now = random.Random(count), timezone.now()
-    setups, every = _setups(), max(1, count // RARE_RUNS)
+    setups, every = _store_setups(), max(1, count // RARE_RUNS)
     for start in range(0, count, BATCH):
         rows = defaultdict(list)
         for number in range(start, min(start + BATCH, count)):
             moment = now - timedelta(days=DAYS) * (1 - number / count)
             _add_run(rows, chance, moment, number % every == 0, key_id, setups)
+            group = number // SESSION_RUNS
+            rows[Run][-1]["named_session"] = f"session-{group}" if group % 2 else ""
         with transaction.atomic():
             for model, made in rows.items():
                 _write(model, made)
@@ -55,38 +60,41 @@ def seed_runs(count, key_id=None, indexed=True):
 
 
 def _analyse():
-    """What autovacuum would have done, had the runs come in over a month."""
+    """Do what autovacuum would have done, had the runs come in over a month."""
     from django.db import connection
 
     with connection.cursor() as cursor:
         cursor.execute("VACUUM ANALYZE")
 
 
-def _setups():
-    """By skill: the id of a stored set-up, and the JSON of a run's own part of the plan."""
-    from sotto_app.core.equipment import SkillChoice, SkillUse
-    from sotto_app.core.plan import Plan, Target
-    from sotto_app.core.profiles import Profile
+def _store_setups():
+    """Return, by skill, a stored set-up's id and the JSON of a run's own part of the plan."""
+    from sotto_app.core import codec
+    from sotto_app.core.plan import Plan, Profile, SkillChoice, SkillUse, Target
     from sotto_app.models import Setup
-    from sotto_app.runtime import codec
-    from sotto_app.services.runs.storage import plans
+    from sotto_app.services.traces import serialization
 
     setups = {}
     for skill in ("", "rare", *SKILLS):
         fired = (SkillUse(skill, "Be helpful.", "Named in the request.", 1),) if skill else ()
         targets = (Target("default", "seeded", Profile()),)
         plan = Plan("seeded", targets, [], skills=SkillChoice(fired))
-        shared = codec.dumps(plans.shared_part(plan))
-        Setup.objects.get_or_create(id=plans.digest(shared), defaults={"body": codec.loads(shared)})
-        setups[skill] = plans.digest(shared), codec.dumps(plans.own_part(plan)).decode()
+        shared = codec.dumps(serialization.write_shared_plan(plan))
+        Setup.objects.get_or_create(
+            id=serialization.digest(shared), defaults={"body": codec.loads(shared)}
+        )
+        setups[skill] = (
+            serialization.digest(shared),
+            codec.dumps(serialization.write_own_plan(plan)).decode(),
+        )
     return setups
 
 
 def _add_run(rows, chance, moment, is_rare, key_id, setups):
     from sotto_app import models
-    from sotto_app.core.steps import Step
-    from sotto_app.runtime import codec
-    from sotto_app.services.runs.storage.change import step_row
+    from sotto_app.core import codec
+    from sotto_app.core.steps import AnswerStep, ModelCallStep, ThinkingStep, ToolCallStep, Usage
+    from sotto_app.services.traces.storage import build_step_row
 
     def pick(names):
         return "rare" if is_rare else chance.choice(names)
@@ -95,14 +103,15 @@ def _add_run(rows, chance, moment, is_rare, key_id, setups):
         return " ".join(chance.choices(WORDS, cum_weights=_ZIPF, k=words))
 
     id = UUID(int=int(moment.timestamp() * 1000) << 80 | chance.getrandbits(80))
-    asked, plan = text(12) + " quokka" * is_rare, pick(("free", "pro"))
+    asked, plan = text(12) + (" quokka" if is_rare else ""), pick(("free", "pro"))
     skill, tool = pick(("", "", *SKILLS)), pick(("",) * 8 + TOOLS)
     seconds = 500 if is_rare else round(chance.lognormvariate(0.5, 0.6), 3)
     usage = [chance.randrange(200, 900), 60, 25, 0]
-    called = {"purpose": "reply", "upstream": "default", "model": "seeded", "usage": usage}
-    called |= {"seconds": seconds, "finish": "stop", "produced": 2}
-    last = Step("tool_call", 0, "{}", tool, "call") if tool else Step("answer", text=text(25))
-    steps = [Step("model_call", data=called), Step("thinking", text=text(20)), last]
+    called = {"purpose": "reply", "upstream": "default", "model": "seeded", "usage": Usage(*usage)}
+    called |= {"seconds": seconds, "produced": 2, "provider": "generic"}
+    called["finish"] = "length" if is_rare else "stop"
+    last = ToolCallStep(text="{}", name=tool, call_id="call") if tool else AnswerStep(text=text(25))
+    steps = [ModelCallStep(started=0, **called), ThinkingStep(text=text(20)), last]
     body = codec.dumps({"role": "user", "content": asked}).decode()
     rows[models.StoredMessage].append({"id": id.hex, "body": body})
     rows[models.Run].append(
@@ -117,8 +126,11 @@ def _add_run(rows, chance, moment, is_rare, key_id, setups):
             **{"duration_ms": round(seconds * 1000), "cost": 5 if is_rare else usage[0] / 10**6},
         }
     )
-    rows[models.StoredStep] += [step_row(id, at, step) for at, step in enumerate(steps)]
-    rows[models.RunLabel].append({"run_id": id, "digest": models.RunLabel.digest_of("plan", plan)})
+    run = models.Run(id=id)
+    rows[models.StoredStep] += [build_step_row(run, at, step) for at, step in enumerate(steps)]
+    rows[models.RunLabel].append(
+        {"run_id": id, "digest": models.RunLabel.compute_digest("plan", plan)}
+    )
     rows[models.UnindexedRun].append({"run_id": id})
     if skill:
         rows[models.RunSkill].append({"run_id": id, "name": skill, "version": 1})
@@ -131,10 +143,10 @@ def _add_run(rows, chance, moment, is_rare, key_id, setups):
 def _write(model, rows):
     from django.db import connection, models
 
-    from sotto_app.services.runs.storage.bulk import insert
+    from sotto_app.services.platform.database import insert_rows
 
     if connection.vendor != "postgresql":
-        insert(model, rows)
+        insert_rows(model, rows)
         return
     fields = [f for f in model._meta.concrete_fields if not isinstance(f, models.AutoField)]
     defaults = {f.column: f.get_db_prep_save(f.get_default(), connection) for f in fields}

@@ -17,7 +17,7 @@ def count_stock(item):
 
 
 def scripted_model(messages, **request):
-    """Stands where `OpenAI()` would. Any function like LiteLLM's `completion` can."""
+    """Reply in place of `OpenAI()`, as any function like LiteLLM's `completion` can."""
     if messages[-1]["role"] == "tool":
         count = messages[-1]["content"]
         message = {

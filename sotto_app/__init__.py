@@ -4,15 +4,15 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from sotto_app.core.events import AnswerDelta, ThinkingDelta, ToolCall
-    from sotto_app.core.thinking import ThinkingConfig
+    from sotto_app.core.outcome import AnswerDelta, ThinkingDelta, ToolCall
+    from sotto_app.core.plan import ThinkingConfig
     from sotto_app.runtime.engine import ThinkingEngine, ThinkingResult
     from sotto_app.runtime.stigmem_adapter import STIGMEM_TOOLS, StigmemOpenAIToolsAdapter
     from sotto_app.skills.bundle import load_skills
     from sotto_app.skills.matching import match_skills
     from sotto_app.skills.skill import Skill
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "STIGMEM_TOOLS",
@@ -31,10 +31,10 @@ __all__ = [
 
 # Each name is imported when it is first used, so a program pays only for the parts that it needs.
 _MODULES = {
-    "AnswerDelta": "core.events",
-    "ThinkingDelta": "core.events",
-    "ToolCall": "core.events",
-    "ThinkingConfig": "core.thinking",
+    "AnswerDelta": "core.outcome",
+    "ThinkingDelta": "core.outcome",
+    "ToolCall": "core.outcome",
+    "ThinkingConfig": "core.plan",
     "ThinkingEngine": "runtime.engine",
     "ThinkingResult": "runtime.engine",
     "STIGMEM_TOOLS": "runtime.stigmem_adapter",

@@ -5,11 +5,14 @@ An exception's message may quote anything, so only its type and its frames are w
 
 import json
 import logging
+import re
 import traceback
 from collections.abc import Iterable, Iterator
 from datetime import UTC, datetime
 
-SHORTEST_SECRET = 8  # A placeholder such as "x" is no secret, and hiding it would garble lines.
+MIN_SECRET_LENGTH = 8  # A placeholder such as "x" is no secret, and hiding it would garble lines.
+
+_CATALOG_TOKEN = re.compile(r"(?<=/catalog/)[0-9a-f]{8,}")  # Django logs the path of each refusal.
 
 
 class Formatter(logging.Formatter):
@@ -18,14 +21,14 @@ class Formatter(logging.Formatter):
     def __init__(self, as_json: bool, secrets: Iterable[str]) -> None:
         super().__init__()
         self._as_json = as_json
-        self._secrets = [each for each in secrets if len(each) >= SHORTEST_SECRET]
+        self._secrets = [each for each in secrets if len(each) >= MIN_SECRET_LENGTH]
 
     def format(self, record: logging.LogRecord) -> str:
         error = record.exc_info[1] if record.exc_info else None
-        message = self._message(record, error)
+        message = self._format_message(record, error)
         fields = {"run_id": str(record.run_id)} if hasattr(record, "run_id") else {}
         fields |= getattr(record, "fields", {})
-        trace = {"exception": "".join(_frames(error)).rstrip()} if error else {}
+        trace = {"exception": "".join(_format_frames(error)).rstrip()} if error else {}
         if not self._as_json:
             pairs = (f"{name}={json.dumps(value)}" for name, value in fields.items())
             return "\n".join([" ".join([message, *pairs]), *trace.values()])
@@ -38,16 +41,16 @@ class Formatter(logging.Formatter):
         }
         return json.dumps(head | fields | trace)
 
-    def _message(self, record: logging.LogRecord, error: BaseException | None) -> str:
+    def _format_message(self, record: logging.LogRecord, error: BaseException | None) -> str:
         message = record.getMessage()
         if error:  # asyncio and Celery quote the exception in their own line.
             message = message.replace(repr(error), type(error).__name__).partition("\n")[0]
         for secret in self._secrets:
             message = message.replace(secret, "[secret]")
-        return message
+        return _CATALOG_TOKEN.sub("[secret]", message)
 
 
-def _frames(error: BaseException | None) -> Iterator[str]:
+def _format_frames(error: BaseException | None) -> Iterator[str]:
     seen: set[int] = set()
     while error and id(error) not in seen:
         yield f"{'Caused by ' if seen else ''}{type(error).__module__}.{type(error).__name__}\n"

@@ -23,14 +23,16 @@ hypothesis_settings.load_profile("seeded")
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
-        if {"db", "transactional_db"} & set(item.fixturenames):
+        # A browser test shows nothing about the database that other tests do not.
+        names = set(item.fixturenames)
+        if names & {"db", "transactional_db"} and "browser_page" not in names:
             item.add_marker("database")
 
 
 @pytest.fixture(scope="session")
 def django_db_setup(django_db_setup, django_db_blocker):
     with django_db_blocker.unblock():
-        groups = _groups()
+        groups = _list_group_permissions()
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(TransactionTestCase, "_fixture_teardown", lambda _: _empty_tables(groups))
         yield
@@ -41,7 +43,7 @@ def django_db_setup(django_db_setup, django_db_blocker):
             cursor.execute(f"SELECT pg_terminate_backend(pid) FROM {others}")
 
 
-def _groups():
+def _list_group_permissions():
     from django.contrib.auth.models import Group
 
     return set(Group.objects.values_list("name", "permissions"))
@@ -49,11 +51,11 @@ def _groups():
 
 @transaction.atomic
 def _empty_tables(groups):
-    """Django's own way truncates them and makes the permissions again, which is most of a test."""
-    from sotto_app.services.review.groups import create_groups
+    """Delete every row. Django's flush also recreates permissions, which takes most of a test."""
+    from sotto_app.services.access.roles import create_groups
 
     kept = {"django_content_type", "auth_permission"}
-    if is_unchanged := _groups() == groups:
+    if is_unchanged := _list_group_permissions() == groups:
         kept |= {"auth_group", "auth_group_permissions"}
     with connection.cursor() as cursor:
         for table in set(connection.introspection.django_table_names()) - kept:
@@ -64,7 +66,7 @@ def _empty_tables(groups):
 
 @pytest.fixture
 def new_upstream():
-    """Makes further scripted upstreams."""
+    """Return a function that starts another scripted upstream."""
     started = []
     yield lambda: started.append(Upstream()) or started[-1]
     for each in started:
@@ -86,40 +88,40 @@ def server_thread(django_db_setup, django_db_blocker):
 
 @pytest.fixture
 def configure(settings):
-    """Change settings, and have the server forget what it had cached under the old ones."""
-    from sotto_app.services import cache
+    """Return a function that changes settings and clears the server's caches."""
+    from sotto_app.services.platform import cache
 
     def change(**values):
         for name, value in values.items():
             setattr(settings, name, value)
         for topic in {getattr(model, "cache_topic", "keys") for model in apps.get_models()}:
-            cache.changed(topic)
+            cache.invalidate(topic)
 
     return change
 
 
 @pytest.fixture
 def server(server_thread, transactional_db, configure, upstream):
-    """The URL of Sotto, with an empty database and `upstream` as its default upstream."""
-    from sotto_app.services.operations import totals
-    from sotto_app.services.runs.foreground import open_runs
+    """Yield the URL of Sotto, with an empty database and `upstream` as its default upstream."""
+    from sotto_app.services.platform import metrics
+    from sotto_app.services.runs.execution import open_runs
 
     configure(UPSTREAM_BASE_URL=upstream.url, UPSTREAM_API_KEY=UPSTREAM_KEY)
     yield server_thread.url
     upstream.stop()
     eventually(lambda: not open_runs)
-    totals.flush()
+    metrics.flush_totals()
 
 
 @pytest.fixture
 def new_client(server):
-    """Makes a key with the given fields, and a client that sends it."""
-    from sotto_app.services.gateway.keys import create_key
+    """Return a function that creates a key with the given fields, and a client that sends it."""
+    from sotto_app.services.access.keys import create_key
 
     clients = []
 
     def make(name="test", **fields):
-        clients.append(Client(server, create_key(name, **fields)[1]))
+        clients.append(Client(server, create_key(name, **{"allowed_tools": ["*"]} | fields)[1]))
         return clients[-1]
 
     yield make
@@ -129,15 +131,18 @@ def new_client(server):
 
 @pytest.fixture
 def sotto(new_client):
-    """A client with an administrator's key."""
+    """Return a client with an administrator's key."""
     return new_client("administrator", is_admin=True)
 
 
 @pytest.fixture
-def new_worker(server):
-    """Starts workers in this process. They find queued runs in the database, without Celery."""
+def new_worker(server, monkeypatch):
+    """Start workers in this process. They find queued runs in the database, without Celery."""
+    from sotto_app.services.worker import event_loop
     from tests.support.workers import WorkerThread
 
+    monkeypatch.setattr(event_loop, "SWEEP_SECONDS", 0.05)
+    monkeypatch.setattr(event_loop, "DELIVERY_SECONDS", 0)
     started = []
     yield lambda: started.append(WorkerThread()) or started[-1]
     for each in started:
@@ -177,14 +182,16 @@ def redis_server(tmp_path):
 
 @pytest.fixture
 def member(server, django_user_model):
-    """Makes a client that is signed in to the admin as a member of a ready-made group."""
+    """Return a function that signs a new member of built-in groups in to the admin."""
     from django.contrib.auth.models import Group
 
-    def sign_in(group):
-        user = django_user_model.objects.create_user(group, is_staff=True)
-        user.groups.add(Group.objects.get(name=group))
+    def sign_in(*groups, name=None, teams=()):
+        user = django_user_model.objects.create_user(name or groups[0], is_staff=True)
+        user.groups.set([Group.objects.get(name=group) for group in groups])
+        user.teams.set(teams)
         client = DjangoClient(headers={"Host": "localhost"})
         client.force_login(user)
+        client.user = user
         return client
 
     return sign_in
@@ -192,12 +199,12 @@ def member(server, django_user_model):
 
 @pytest.fixture
 def reviewer(member):
-    return member("Reviewer")
+    return member("Reviewer", "Approver")
 
 
 @pytest.fixture
 def browser_page(monkeypatch):
-    """A blank page in Chromium. A script error or a refused resource fails the test."""
+    """Yield a blank page in Chromium. A script error or a refused resource fails the test."""
     from playwright.sync_api import sync_playwright
 
     program = shutil.which("chromium") or shutil.which("google-chrome") or missing("Chromium")
@@ -206,7 +213,7 @@ def browser_page(monkeypatch):
     faults = []
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=program, args=quiet)
-        page = browser.new_page(viewport={"width": 1360, "height": 900})
+        page = browser.new_context(viewport={"width": 1360, "height": 900}).new_page()
         page.on("pageerror", lambda error: faults.append(str(error)))
         page.on(
             "console", lambda line: "Content Security" in line.text and faults.append(line.text)
@@ -218,7 +225,7 @@ def browser_page(monkeypatch):
 
 @pytest.fixture
 def admin_page(server, browser_page, django_user_model):
-    """Chromium, signed in to the admin as a superuser. A cookie saves loading two pages."""
+    """Return a page that is signed in as a superuser. A cookie saves loading two pages."""
     client = DjangoClient()
     client.force_login(django_user_model.objects.create_superuser("admin"))
     cookies = [{"name": c.key, "value": c.value, "url": server} for c in client.cookies.values()]

@@ -1,6 +1,7 @@
 """Run pytest, with these arguments, on a PostgreSQL and a Redis that are started for the run.
 
-A test that does not use the tests' own database would only do the same again, and is left out.
+Tests that do not use the test database are left out, since they would run exactly as on SQLite.
+So are those that drive a browser.
 """
 
 import os

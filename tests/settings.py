@@ -1,4 +1,4 @@
-"""The product's settings, in a scratch folder and deaf to the developer's own `.env`.
+"""The product's settings, in a scratch folder and without the developer's own `.env`.
 
 Set TEST_DATABASE_URL and TEST_REDIS_URL to run the suite on PostgreSQL and Redis.
 """

@@ -1,4 +1,4 @@
-"""The manual's Python examples run, its links lead somewhere, and it lists every setting."""
+"""The manual's examples run, its links resolve, and it lists every setting and command."""
 
 import re
 import subprocess
@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from tests.releases.names import variables
+from tests.support.docs import list_commands, list_examples, list_variables, run_example
 from tests.support.environment import ROOT, clean_environment
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -20,10 +20,27 @@ def test_the_examples_run(sotto, page):
     client = clean_environment(OPENAI_BASE_URL=f"{sotto.url}/v1", OPENAI_API_KEY=sotto.key)
     command = [sys.executable, "-c", program]
     ran = subprocess.run(command, cwd=ROOT, env=client, capture_output=True, text=True)
-    assert "The answer is four." in ran.stdout, ran.stderr
+    assert ran.returncode == 0, ran.stderr
+    assert "The answer is four." in ran.stdout
 
 
-def anchors(page):
+def test_the_tutorial_prints_what_it_shows(site):
+    server = site.serve()
+    tutorial = (ROOT / "docs/tutorial.md").read_text().replace("http://127.0.0.1:8088", server.url)
+    printed = ""
+    for language, code in list_examples(tutorial, "sh", "python", "text"):
+        if language == "text":
+            assert code.strip() in printed
+        else:
+            printed = run_example(site, language, code, KEY=server.client.key)
+
+
+def test_the_offline_example_runs(site):
+    printed = run_example(site, "python", (ROOT / "examples/offline.py").read_text())
+    assert "We have 31 jars." in printed
+
+
+def list_anchors(page):
     headings = re.findall(r"^#+ (.*)$", page.read_text(), re.MULTILINE)
     return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
@@ -33,7 +50,7 @@ def test_every_link_leads_somewhere():
     for page in PAGES:
         for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
             target = page.parent / path if path else page
-            if not target.exists() or (anchor and anchor not in anchors(target)):
+            if not target.exists() or (anchor and anchor not in list_anchors(target)):
                 broken.append(f"{page.name}: {path}#{anchor}")
     assert not broken
 
@@ -45,4 +62,20 @@ def test_the_readme_lists_every_page():
 
 def test_every_variable_is_documented():
     documented = set(re.findall(r"`([A-Z_]+)`", (ROOT / "docs/configuration.md").read_text()))
-    assert variables() - documented == set()
+    assert list_variables() - documented == set()
+
+
+def test_the_command_reference_has_exactly_the_commands_and_their_options():
+    reference = (ROOT / "docs/commands.md").read_text()
+    documented = {}
+    for command, section in re.findall(r"^## `sotto (.*?)`$(.*?)(?=^## )", reference, re.M | re.S):
+        first_cells = " ".join(re.findall(r"^\| (`-.*?) \|", section, re.M))
+        documented[command] = set(re.findall(r"`(-[\w-]+)", first_cells))
+    assert documented == list_commands()
+
+
+def test_every_path_on_the_architecture_page_exists():
+    paths = re.findall(r"`(\w[\w/]*(?:\.py|/))`", (ROOT / "docs/architecture.md").read_text())
+    folders = [ROOT, ROOT / "sotto_app", ROOT / "tests/releases"]
+    assert paths
+    assert [path for path in paths if not any((f / path).exists() for f in folders)] == []

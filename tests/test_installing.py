@@ -10,24 +10,24 @@ from tests.support.environment import ROOT
 pytestmark = pytest.mark.installs
 
 
-def uv(*arguments):
+def run_uv(*arguments):
     subprocess.run([sys.executable, "-m", "uv", "--quiet", *arguments], check=True)
 
 
-def wheel(folder):
-    uv("build", "--out-dir", folder, ROOT)  # by way of the source distribution
+def build_wheel(folder):
+    run_uv("build", "--out-dir", folder, ROOT)  # by way of the source distribution
     return next(folder.glob("*.whl"))
 
 
-def repository(folder):
+def get_repository_url(folder):
     return f"git+{ROOT.as_uri()}"
 
 
-@pytest.mark.parametrize("source", [wheel, repository])
+@pytest.mark.parametrize("source", [build_wheel, get_repository_url])
 def test_an_installed_sotto_has_its_templates_styles_and_starter_skills(site, tmp_path, source):
     home, package = tmp_path / "venv", source(tmp_path / "dist")
-    uv("venv", "--python", sys.executable, home)
-    uv("pip", "install", "--python", home, "--constraint", ROOT / "requirements.txt", package)
+    run_uv("venv", "--python", sys.executable, home)
+    run_uv("pip", "install", "--python", home, "--constraint", ROOT / "requirements.txt", package)
     site.command = [home / "bin" / "sotto"]
     client = site.serve().client
     assert "code-review" in client.chat("Please review my pull request", model="demo").content

@@ -1,9 +1,9 @@
-"""Starting what is measured: the scripted upstream, the LiteLLM proxy and Sotto."""
+"""Starting what is measured: the scripted upstream, two other gateways and Sotto."""
 
 import subprocess
 import sys
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from time import sleep
@@ -26,6 +26,15 @@ LITELLM_OFFLINE = (
     "BLOG_POSTS",
     "POLICY_TEMPLATES",
 )
+# With the newest @hono/node-server that it allows, Portkey fails every stream.
+PORTKEY = ("@portkey-ai/gateway@1.15.2", "@hono/node-server@1.13.5")
+# Portkey has no option for its address, and would relay calls for anyone on the network.
+LISTEN_ON_LOOPBACK = """
+const { prototype } = require("node:net").Server, { listen } = prototype;
+prototype.listen = function (port, host, done) {
+  return listen.call(this, port, "127.0.0.1", done);
+};
+"""
 
 
 @dataclass
@@ -33,6 +42,7 @@ class Server:
     url: str
     process: psutil.Process
     site: Site | None = None
+    headers: dict[str, str] = field(default_factory=lambda: {"Authorization": f"Bearer {KEY}"})
 
     @property
     def tree(self) -> list[psutil.Process]:
@@ -45,13 +55,19 @@ class Server:
         return Client(self.url, KEY)
 
     def wait_for_matching(self) -> None:
-        """Until the embedding model is there, and every skill has its vector."""
+        """Wait until the embedding model is loaded, and every skill has its vector."""
         with self.client() as client:
             while "hybrid" not in client.post("/api/skills/match/", json={"text": "Hello"}).text:
                 sleep(1)
 
+    def finish_indexing(self) -> None:
+        """Have Sotto index the runs that wait for a full batch, as a search does first."""
+        if self.site:
+            with self.client() as client:
+                client.get("/api/runs/?search=unheard").raise_for_status()
+
     def connections(self) -> int:
-        """Each of SQLite's connections holds the database's write-ahead log open."""
+        """Count SQLite's connections, each of which holds the write-ahead log open."""
         return sum(file.path.endswith("-wal") for file in self.process.open_files())
 
     def megabytes(self, whole_tree: bool = False) -> float:
@@ -88,12 +104,16 @@ class Bench(ExitStack):
             subprocess.run([*uv, "venv", "--clear", "--python", sys.executable, home], check=True)
             subprocess.run([*uv, "pip", "install", *into, LITELLM], check=True)
         behind = {"api_base": f"{self.upstream.url}/v1", "api_key": "unused"}
+        behind["use_chat_completions_api"] = True  # The upstream speaks nothing else.
         config = {
             "model_list": [
                 {"model_name": name, "litellm_params": {"model": f"openai/{name}", **behind}}
                 for name in SCRIPTS
             ],
-            "litellm_settings": {"num_retries": 0},
+            "litellm_settings": {
+                "num_retries": 0,
+                "use_chat_completions_url_for_anthropic_messages": True,
+            },
             "general_settings": {"master_key": KEY},
         }
         file = self.folder() / "litellm.yaml"
@@ -108,16 +128,44 @@ class Bench(ExitStack):
         command = [home / "bin" / "litellm", "--config", file, *address, "--num_workers", "1"]
         return self._start(command, port, "/health/liveliness", env=variables)
 
-    def sotto(self, **variables: object) -> Server:
-        """`sotto serve` with its defaults and, unless SKILLS_DIR is given, no skills."""
+    def portkey(self) -> Server:
+        home, port = OUTPUT / "portkey", free_port()
+        program = home / "node_modules/@portkey-ai/gateway/build/start-server.js"
+        if not program.exists():
+            npm = ["npm", "--silent", "--ignore-scripts", "--prefix", home]
+            subprocess.run([*npm, "install", *PORTKEY], check=True)
+        preload = self.folder() / "loopback.cjs"
+        preload.write_text(LISTEN_ON_LOOPBACK)
+        command = ["node", "--require", preload, program, f"--port={port}", "--headless"]
+        server = self._start(command, port, "/", env=clean_environment(NODE_ENV="production"))
+        server.headers["x-portkey-provider"] = "openai"
+        server.headers["x-portkey-custom-host"] = f"{self.upstream.url}/v1"
+        return server
+
+    def default_sotto(self) -> Server:
+        """Start `sotto serve` with the starter skills, priced models and a key with a budget."""
+        server = self.sotto(SKILLS_DIR="")
+        with server.client() as client:
+            for name in SCRIPTS:
+                model = {"name": name, "input_price": 1, "output_price": 4}
+                client.post("/api/models/", json=model).raise_for_status()
+            made = client.post("/api/keys/", json={"name": "bench", "monthly_budget": 10_000})
+        server.headers["Authorization"] = f"Bearer {made.raise_for_status().json()['key']}"
+        server.wait_for_matching()
+        return server
+
+    def sotto(self, command: list[str] | None = None, **variables: object) -> Server:
+        """Start `sotto serve` with its defaults and, unless SKILLS_DIR is given, no skills."""
         site = Site(self.folder())
         self.callback(site.close)
+        site.command = command or site.command
         site.variables |= {
             "UPSTREAM_BASE_URL": f"{self.upstream.url}/v1",
             "SKILLS_DIR": self.folder(),
             "SOTTO_EMBEDDING_MODEL": "",
             **variables,
         }
+        site.run("migrate").check_returncode()  # A process that migrates keeps more memory.
         process = site.serve()
         return Server(process.url, psutil.Process(process.pid), site)
 

@@ -1,1 +1,1 @@
-"""The HTTP interfaces: the OpenAI protocol at /v1, and management at /api."""
+"""The HTTP interfaces: the client dialects at /v1, and management at /api."""

@@ -8,13 +8,13 @@ from rest_framework.permissions import BasePermission
 from rest_framework.request import Request
 
 from sotto_app.core.errors import RequestError
-from sotto_app.services.gateway.keys import Caller, identify, keyring
+from sotto_app.services.access.keys import Caller, active_keys, authenticate
 
 
 class KeyAuthentication(BaseAuthentication):
     def authenticate(self, request: Request) -> tuple[None, Caller]:
         try:
-            return None, identify(keyring.now(), request.META.get("HTTP_AUTHORIZATION", ""))
+            return None, authenticate(active_keys.now(), request.META.get("HTTP_AUTHORIZATION", ""))
         except RequestError as error:
             raise AuthenticationFailed(str(error)) from None
 
@@ -23,19 +23,19 @@ class KeyAuthentication(BaseAuthentication):
 
 
 class LoadedKeyAuthentication(BaseAuthentication):
-    """For a view on the event loop, which has awaited the keys and must not query."""
+    """Checks a key against those already loaded, since a view on the event loop cannot query."""
 
     def __init__(self, callers: dict[str, Caller]) -> None:
         self._callers = callers
 
     def authenticate(self, request: Request) -> tuple[None, Caller]:
         meta = request._request.META
-        # Azure's clients send the key in a header of its own.
-        azure = f"Bearer {meta['HTTP_API_KEY']}" if "HTTP_API_KEY" in meta else ""
-        return None, identify(self._callers, meta.get("HTTP_AUTHORIZATION") or azure)
+        # Anthropic's and Azure's clients send the key in headers of their own.
+        key = meta.get("HTTP_X_API_KEY") or meta.get("HTTP_API_KEY") or ""
+        return None, authenticate(self._callers, meta.get("HTTP_AUTHORIZATION") or f"Bearer {key}")
 
 
-def caller_of(request: Request) -> Caller:
+def get_caller(request: Request) -> Caller:
     assert isinstance(request.auth, Caller)
     return request.auth
 

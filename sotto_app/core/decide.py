@@ -1,195 +1,230 @@
-"""What happens next in a run.
+"""Decide what happens next in a run.
 
-`decide` is the only place where that is settled; `rounds` and `samples` hold its rules for tool
-rounds and for picking an answer. It reads nothing but the plan and the steps, so resuming a run is
-calling it again, and forking one is calling it with fewer steps.
+The rules for failures, tool rounds, approvals and limits are here. Which model calls to make is
+left to the run's strategy. `decide` reads nothing but the plan and the steps, so resuming a run
+is calling it again, and forking one is calling it with fewer steps.
 """
 
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Iterator, Sequence
+from itertools import takewhile
+from typing import Any
 
-from sotto_app.core import rounds, samples
-from sotto_app.core.actions import Action, Ask, CallModel, Finish, Record
-from sotto_app.core.outcome import Choice, Outcome, failed
-from sotto_app.core.plan import Plan
-from sotto_app.core.steps import Step, notice, problem_of
-from sotto_app.core.thinking import holds_budget
-from sotto_app.core.turns import Branch, Progress, Turn, thinking_of, usage_of
+from sotto_app.core.actions import (
+    SHORTENED_CHARACTERS,
+    Action,
+    CallModel,
+    CallTools,
+    Finish,
+    Record,
+    Reply,
+)
+from sotto_app.core.messages import measure_json, normalize_arguments
+from sotto_app.core.outcome import (
+    build_completed_outcome,
+    build_failed_outcome,
+    build_paused_outcome,
+)
+from sotto_app.core.plan import Plan, RecordedResult, ToolResult
+from sotto_app.core.steps import ApprovalRequestStep, ErrorStep, NoticeStep, Step, ToolResultStep
+from sotto_app.core.thinking import build_strategy
+from sotto_app.core.turns import Branch, BranchReader, Call, Turn
 
-ANSWER_TRIES = 2
-NO_ANSWER = "The tool calls ran out before the model reached an answer."
-BUDGET_NOT_HELD = (
-    "The provider hides this model's reasoning and cannot stop it at budget_tokens, so the cap "
-    "is not held. The budget only picked the effort."
+# A model that polls gets new results for the same call, so it is given longer.
+SAME_CALLS_AND_RESULTS = 5
+SAME_CALLS = 25
+
+# Each call in flight holds a copy of the prompt, so the choices of a large one take turns.
+MAX_PARALLEL_PROMPT_CHARACTERS = 32 * 2**20
+
+CONTEXT_SHARE = 0.8  # the rest of the context is left for the next reply
+CHARACTERS_A_TOKEN = 3  # tool output is denser than prose
+
+# Valid JSON proves nothing: a call that is cut off before its arguments reads as one with none.
+CUT_OFF = "The reply was cut off at its token limit, so this call was not made."
+UNATTENDED = "This is a test, in which this tool is not called. Answer without its result."
+OUTCOME_UNKNOWN = (
+    "outcome unknown: the call was started, but its result was lost in a restart. "
+    "It may have taken effect, so check before you call it again."
 )
 
 
-def decide(plan: Plan, steps: Sequence[Step], progress: Progress | None = None) -> Action:
-    """A caller that keeps one `progress` for the run gets the same action, only sooner."""
-    if not steps and _budget_escapes(plan):
-        return Record((notice("budget", BUDGET_NOT_HELD),))
-    branches = (progress or Progress()).branches(steps, max(plan.choices, plan.thinking.samples))
-    for number, branch in enumerate(branches):
-        if action := _after_failure(plan, branch, number, steps):
-            return action
-    if plan.server_tools and (action := _between_rounds(plan, branches[0], steps)):
+def decide(plan: Plan, steps: Sequence[Step], progress: BranchReader | None = None) -> Action:
+    """Return the next action. Passing the same `progress` each time only makes it faster."""
+    strategy = build_strategy(plan, plan.targets[0])
+    if not steps and (warning := strategy.warn(plan)):
+        return Record((warning,))
+    branches = (progress or BranchReader()).read(steps, strategy.count_branches(plan))
+    for branch in branches:
+        if error := branch.failure:
+            if remedy := _find_remedy(branch, error):
+                return Record((remedy,))
+            if not strategy.can_do_without(error):
+                return Finish(build_failed_outcome(steps, error.problem))
+    if plan.server_tools and (action := _decide_between_rounds(plan, branches[0], steps)):
         return action
-    if plan.thinking.samples > 1:
-        return _among_samples(plan, branches, steps)
-    asks = [_next_ask(plan, branch, number) for number, branch in enumerate(branches)]
-    if any(asks):
-        return CallModel(tuple(filter(None, asks)))
-    return _finish(plan, steps, list(enumerate(branches)))
+    proposed = strategy.next_action(plan, branches)
+    if isinstance(proposed, Reply):
+        return Finish(build_completed_outcome(plan, steps, proposed.branches))
+    if isinstance(proposed, CallModel) and len(proposed.calls) > 1:
+        size = measure_json([plan.messages, plan.tools]) or 1
+        return CallModel(proposed.calls[: max(1, MAX_PARALLEL_PROMPT_CHARACTERS // size)])
+    return proposed
 
 
-def _budget_escapes(plan: Plan) -> bool:
-    profile = plan.targets[0].profile
-    return plan.strategy == "hidden_native" and not holds_budget(plan.thinking, profile)
-
-
-def _after_failure(plan: Plan, branch: Branch, number: int, steps: Sequence[Step]) -> Action | None:
-    """A call that failed for good ends the run, unless Sotto can mend its own part in that.
-
-    The calls that sampling adds can be done without, so asking for samples adds no way to fail.
-    """
-    error = branch.last
-    if error is None or not branch.has_failed:
-        return None
-    if field := error.data.get("blamed"):
-        text = f"The upstream refused what Sotto added ({field}), so the call is made without it."
-        return Record((notice("dropped", text, number, field=field),))
-    if error.data.get("overflow") and (shortened := rounds.shorten(branch)):
-        return Record((shortened,))
-    if plan.thinking.samples > 1 and (number or error.data.get("purpose") == "choose"):
-        return None
-    return Finish(failed(steps, problem_of(error)))
-
-
-def _between_rounds(plan: Plan, trunk: Branch, steps: Sequence[Step]) -> Action | None:
-    if not trunk.turns or not trunk.turns[-1].calls:
-        return None
-    if action := rounds.next_for_calls(plan, trunk):
-        return action
-    if waiting := [call.name for call in trunk.turns[-1].calls if call.awaiting]:
-        text = f"The call to {', '.join(waiting)} needs approval. The run goes on once it is given."
-        choice = Choice(_content(plan, trunk.turns, text), _thoughts(trunk.turns))
-        return Finish(Outcome("awaiting_approval", (choice,), usage_of(steps)))
-    if not _hands_back(plan, trunk) and (step := rounds.check_limits(plan, trunk)):
-        return Record((step,))
+def _find_remedy(branch: Branch, error: ErrorStep) -> Step | None:
+    """Return the notice that lets a failed call be made again, if Sotto had a part in the fault."""
+    if addition := error.blamed:
+        text = (
+            f"The upstream refused what Sotto added ({addition}), so the call is made without it."
+        )
+        return NoticeStep(branch=error.branch, kind="dropped", text=text, addition=addition)
+    if error.overflow:
+        return _shorten_results(branch)
     return None
 
 
-def _hands_back(plan: Plan, branch: Branch) -> bool:
-    return bool(branch.turns) and any(plan.is_clients(c.name) for c in branch.turns[-1].calls)
+def _decide_between_rounds(plan: Plan, trunk: Branch, steps: Sequence[Step]) -> Action | None:
+    if not trunk.turns or not trunk.turns[-1].calls:
+        return None
+    if action := _decide_on_calls(plan, trunk):
+        return action
+    if any(call.awaiting for call in trunk.turns[-1].calls):
+        return Finish(build_paused_outcome(plan, steps, trunk))
+    if not plan.ends_in_client_call(trunk) and (notice := _check_limits(plan, trunk)):
+        return Record((notice,))
+    return None
 
 
-def _next_ask(plan: Plan, branch: Branch, number: int) -> Ask | None:
-    """The call that this branch needs next, or None when it has its reply."""
-    recent = branch.since_tools
-    tries = [turn for turn in recent if turn.complete and turn.purpose in ("reply", "answer")]
-    wrapping_up = bool(branch.noticed("limit")) or _has_no_rounds(plan)
-    if _hands_back(plan, branch) or (tries and _is_reply(tries[-1], wrapping_up)):
-        return None
-    if len(tries) >= ANSWER_TRIES or _cap_is_spent(plan, branch):
-        return None
-    notes = thinking_of(recent)
-    must_answer = wrapping_up or any(turn.data.get("unwanted_call") for turn in tries)
-    if plan.strategy != "staged":
-        purpose = "answer" if notes else "reply"
-    else:
-        thought = notes or any(turn.complete for turn in recent)
-        purpose = "answer" if thought or _budget_is_spent(plan, branch) else "think"
-    return Ask.of(
-        branch,
-        purpose,
-        branch=number,
-        notes=notes,
-        may_call_tools=purpose != "think" and not must_answer,
-        wrapping_up=wrapping_up,
-        again=bool(tries),
+def build_result_step(call: Call, result: ToolResult, **details: Any) -> ToolResultStep:
+    return ToolResultStep(
+        text=result.text, name=call.name, call_id=call.id, failed=result.failed, **details
     )
 
 
-def _has_no_rounds(plan: Plan) -> bool:
-    return bool(plan.server_tools) and plan.thinking.max_tool_iterations <= 0
+def _decide_on_calls(plan: Plan, trunk: Branch) -> Action | None:
+    """Return what the last turn's server-side calls still need, apart from an approval."""
+    calls = [call for call in trunk.turns[-1].calls if not plan.is_client_tool(call.name)]
+    unanswered = [call for call in calls if call.result is None and not call.awaiting]
+    if settled := tuple(
+        filter(None, (_settle_without_running(plan, trunk, c) for c in unanswered))
+    ):
+        return Record(settled)
+    if not unanswered:
+        return None
+    return CallTools(tuple(unanswered))
 
 
-def _is_reply(turn: Turn, wrapping_up: bool) -> bool:
-    """Thinking alone is no reply, and neither is silence from a model that was told to wrap up."""
-    if turn.text or turn.data.get("message") or turn.data["finish"] == "content_filter":
-        return True
-    if turn.data.get("unwanted_call"):
-        return False
-    return turn.data.get("stopped") or not (turn.thinking or turn.usage.reasoning or wrapping_up)
+def _settle_without_running(plan: Plan, trunk: Branch, call: Call) -> Step | None:
+    tool = plan.get_server_tool(call.name)
+    if tool is None:
+        return build_result_step(call, ToolResult.error(f"There is no tool named {call.name}."))
+    if recorded := _find_recorded_result(plan, trunk, call):
+        return build_result_step(call, ToolResult(recorded.text, recorded.failed), reused=True)
+    if call.approval and not call.approval.approved:
+        message = f"A reviewer rejected this call. {call.approval.text}".strip()
+        return build_result_step(call, ToolResult.error(message))
+    if call.started and not tool.retry_safe:
+        return build_result_step(call, ToolResult.error(OUTCOME_UNKNOWN))
+    if trunk.turns[-1].step.finish == "length":
+        return build_result_step(call, ToolResult.error(CUT_OFF))
+    # A run from a backup cannot know which calls it made after the backup was taken.
+    may_repeat = not tool.retry_safe and bool(trunk.find_notices("restored"))
+    if (tool.needs_approval or may_repeat) and call.approval is None:
+        if plan.is_unattended:
+            return build_result_step(call, ToolResult.error(UNATTENDED))
+        return ApprovalRequestStep(name=call.name, call_id=call.id)
+    return None
 
 
-def _cap_is_spent(plan: Plan, branch: Branch) -> bool:
-    cap = plan.parameters.get("max_completion_tokens")
-    if not cap or not branch.turns:
-        return False
-    last = branch.turns[-1]
-    cut_by_cap = last.purpose != "think" and last.data["finish"] == "length" and last.complete
-    return cut_by_cap or sum(turn.usage.completion for turn in branch.turns) >= cap
+def _find_recorded_result(plan: Plan, trunk: Branch, call: Call) -> RecordedResult | None:
+    """Give the nth call with these arguments the nth result that they got in the first run."""
+    if not plan.recorded:
+        return None
+    wanted = _identify_call(call)
+    results = [each for each in plan.recorded if _identify_call(each) == wanted]
+    before = sum(
+        _identify_call(c) == wanted for c in _iterate_calls(trunk) if c.position < call.position
+    )
+    return results[before] if before < len(results) else None
 
 
-def _budget_is_spent(plan: Plan, branch: Branch) -> bool:
-    budget = plan.thinking.budget_tokens
-    if plan.parameters.get("max_completion_tokens") == 1:
-        return True
-    return budget is not None and sum(turn.usage.reasoning for turn in branch.turns) >= budget
+def _identify_call(call: Call | RecordedResult) -> tuple[str, str]:
+    return call.name, normalize_arguments(call.arguments)
 
 
-def _among_samples(plan: Plan, branches: list[Branch], steps: Sequence[Step]) -> Action:
-    """The trunk runs alone while it may call tools. The other samples start from its last round."""
-    trunk, first = branches[0], _next_ask(plan, branches[0], 0)
-    if first and plan.tools:
-        return CallModel((first,))
-    if _hands_back(plan, trunk):
-        return _finish(plan, steps, [(0, trunk)])
-    shared = trunk.until_tools
-    lines = [trunk] + [Branch(shared + b.turns, trunk.notices + b.notices) for b in branches[1:]]
-    alive = {n: line for n, line in enumerate(lines) if not (n and branches[n].has_failed)}
-    asks = [ask for number, line in alive.items() if (ask := _next_ask(plan, line, number))]
-    if asks:
-        return CallModel(tuple(replace(ask, may_call_tools=False) for ask in asks))
-    if chosen := trunk.noticed("chosen"):
-        number = chosen[0]["sample"]
-        return _finish(plan, steps, [(number, lines[number])])
-    answers = [_last_reply(alive[n]).text if n in alive else "" for n in range(len(lines))]
-    return samples.pick(answers, trunk)
+def _iterate_calls(branch: Branch) -> Iterator[Call]:
+    return (call for turn in branch.turns for call in turn.calls)
 
 
-def _last_reply(branch: Branch) -> Turn:
-    return next(turn for turn in reversed(branch.turns) if turn.purpose != "choose")
+def _check_limits(plan: Plan, trunk: Branch) -> Step | None:
+    """Return the notice that ends the rounds, or that makes room for the next one."""
+    if not trunk.find_notices("limit") and (reason := _find_reason_to_stop(plan, trunk)):
+        return NoticeStep(
+            kind="limit", text=f"{reason}, so the model is asked for its best answer."
+        )
+    context = plan.limits.context_tokens
+    if context and _estimate_context_tokens(plan, trunk) > context * CONTEXT_SHARE:
+        return _shorten_results(trunk)
+    return None
 
 
-def _thoughts(turns: Sequence[Turn]) -> tuple[str, ...]:
-    return tuple(turn.thinking for turn in turns if turn.thinking and turn.purpose != "choose")
+def _find_reason_to_stop(plan: Plan, trunk: Branch) -> str | None:
+    limits, rounds = plan.limits, trunk.rounds
+    if len(rounds) >= plan.thinking.max_tool_iterations:
+        return f"The run has used its {len(rounds)} tool rounds"
+    if limits.tokens and trunk.tokens >= limits.tokens:
+        return f"The run has used its {limits.tokens:,} tokens"
+    if limits.seconds and trunk.seconds >= limits.seconds:
+        return f"The run has used its {limits.seconds:g} seconds"
+    if limits.stop_repeats and _is_repeating(rounds):
+        return "The model keeps repeating the same call"
+    return None
 
 
-def _finish(plan: Plan, steps: Sequence[Step], replies: list[tuple[int, Branch]]) -> Finish:
-    choices = tuple(_choice(plan, branch, number) for number, branch in replies)
-    extras = _last_reply(replies[0][1]).data.get("envelope", {})
-    return Finish(Outcome("completed", choices, usage_of(steps), extras=extras))
+def _is_repeating(rounds: list[Turn]) -> bool:
+    def list_calls(turn: Turn) -> list[tuple[str, str]]:
+        return [_identify_call(call) for call in turn.calls]
+
+    def list_results(turn: Turn) -> list[str]:
+        return [call.result.text for call in turn.calls if call.result]
+
+    latest = list_calls(rounds[-1])
+    same = list(takewhile(lambda turn: list_calls(turn) == latest, reversed(rounds[-SAME_CALLS:])))
+    newest = same[:SAME_CALLS_AND_RESULTS]
+    stuck = len(newest) == SAME_CALLS_AND_RESULTS
+    return len(same) == SAME_CALLS or (
+        stuck and all(list_results(t) == list_results(same[0]) for t in newest)
+    )
 
 
-def _choice(plan: Plan, branch: Branch, number: int) -> Choice:
-    turn = _last_reply(branch)
-    calls = tuple(call for call in turn.calls if plan.is_clients(call.name))
-    content, finish = turn.text, turn.data["finish"]
-    before = [each for each in branch.turns if each is not turn]
-    if turn.purpose == "think" or (turn.calls and not calls):
-        finish = "length"  # the cap on all tokens came before any answer
-    elif calls and finish != "length":
-        finish = "tool_calls"
-    elif not content and not calls and (branch.noticed("limit") or _has_no_rounds(plan)):
-        content, finish = NO_ANSWER, "length"
-    extras, logprobs = turn.data.get("message", {}), turn.data.get("logprobs")
-    content = _content(plan, before, content)
-    return Choice(content, _thoughts(branch.turns), calls, finish, number, extras, logprobs)
+def _estimate_context_tokens(plan: Plan, trunk: Branch) -> float:
+    """Add the results since the last call to its tokens, less what has been shortened since."""
+    turn, limit = trunk.turns[-1], plan.limits.result_characters
+    sizes = [len(call.result.text) for call in turn.calls if call.result]
+    added = sum(min(size, limit or size) for size in sizes)
+    notices = trunk.find_notices("shortened")
+    saved = sum(notice.saved for notice in notices if notice.turns == len(trunk.turns))
+    return turn.step.usage.total + (added - saved) / CHARACTERS_A_TOKEN
 
 
-def _content(plan: Plan, before: Sequence[Turn], last: str) -> str:
-    """A stream cannot know that text is only a remark before a tool call, so it has sent those."""
-    remarks = [turn.text for turn in before] if plan.is_live else []
-    return "\n\n".join(filter(None, [*remarks, last]))
+def _shorten_results(branch: Branch) -> Step | None:
+    """Shorten the older half, by size, of the results that are still whole.
+
+    Doing many at once spares the provider's prefix cache a miss on every round.
+    """
+    start = branch.shortened_before
+    spare = [
+        (call.position, len(call.result.text) - SHORTENED_CHARACTERS)
+        for call in _iterate_calls(branch)
+        if call.result and call.position >= start and len(call.result.text) > SHORTENED_CHARACTERS
+    ]
+    half, saved = sum(size for _, size in spare) / 2, 0
+    for count, (position, size) in enumerate(spare, 1):
+        saved += size
+        if saved >= half:
+            text = f"To fit the model's context, the oldest tool results ({count}) are shortened."
+            turns = len(branch.turns)
+            return NoticeStep(
+                kind="shortened", text=text, before=position + 1, saved=saved, turns=turns
+            )
+    return None

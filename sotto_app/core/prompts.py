@@ -23,6 +23,9 @@ class Prompts:
         "do not refer to it. Write your reply to the user after the closing tag.\n"
         "Keep your thinking {depth}."
     )
+    prefill: str = "<thinking>\nLet me work this out step by step.\n"
+    prefill_end: str = "\n</thinking>\n<answer>"
+    answer_end: str = "</answer>"
     skill: str = "## Skill: {name}\n{text}"
     think: str = (
         "Do not answer yet. First think step by step about how to respond, as notes to yourself. "
@@ -43,10 +46,21 @@ class Prompts:
         'To use one, reply with the JSON {{"tool": NAME, "arguments": ARGUMENTS}}. '
         'To answer the user, reply with the JSON {{"answer": ANSWER}}.'
     )
+    must_call: str = "Reply by calling one of these tools: {names}."
+    go_on: str = "Go on from where your last message ends, without repeating it."
     tool_result: str = "Result of the tool {name}: {result}"
     choose: str = (
         "Here are {count} candidate replies.\n\n{candidates}\n\n"
         "Which is the most correct? Reply with its number alone."
+    )
+    criticise: str = (
+        "Here is a draft reply.\n\n{draft}\n\nCheck it against the request and against every "
+        "instruction and skill above. List each rule that it breaks and each mistake. If there is "
+        "none, reply with the word NONE alone."
+    )
+    revise: str = (
+        "Here is a draft reply.\n\n{draft}\n\nThese faults were found in it.\n\n{critique}\n\n"
+        "Write the reply again without them. Give only the reply, and do not mention the draft."
     )
     depths: dict[str, str] = field(default_factory=DEPTHS.copy)
 

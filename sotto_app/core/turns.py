@@ -5,8 +5,22 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 
 from sotto_app.core.messages import Json, Message
-from sotto_app.core.steps import Step
-from sotto_app.core.usage import Usage
+from sotto_app.core.steps import (
+    AnswerStep,
+    ApprovalRequestStep,
+    ApprovalStep,
+    ErrorStep,
+    ModelCallStep,
+    NoticeStep,
+    RemarkStep,
+    Step,
+    ThinkingStep,
+    ToolCallStep,
+    ToolResultStep,
+    ToolStartedStep,
+    ToolStep,
+    Usage,
+)
 
 
 @dataclass(slots=True)
@@ -20,19 +34,26 @@ class Call:
     opaque: Json = field(default_factory=dict)  # the provider's data, to be sent back with it
     custom: bool = False  # its arguments are free text
     awaiting: bool = False
-    approval: Step | None = None
+    approval: ApprovalStep | None = None
     started: bool = False
-    result: Step | None = None
+    result: ToolResultStep | None = None
 
     @property
     def approved_arguments(self) -> str:
-        """The arguments to run with: a reviewer's edit, or else the model's own."""
-        return (self.approval and self.approval.data["arguments"]) or self.arguments
+        """Return the arguments to run with: a reviewer's edit, or else the model's own."""
+        if self.approval and self.approval.arguments:
+            return self.approval.arguments
+        return self.arguments
 
-    def as_step(self, branch: int) -> Step:
-        data = {"opaque": self.opaque, "custom": self.custom}
-        given = {name: value for name, value in data.items() if value}
-        return Step("tool_call", branch, self.arguments, self.name, self.id, given)
+    def as_step(self, branch: int) -> ToolCallStep:
+        return ToolCallStep(
+            branch=branch,
+            text=self.arguments,
+            name=self.name,
+            call_id=self.id,
+            opaque=self.opaque,
+            custom=self.custom,
+        )
 
     def as_openai(self) -> Json:
         if self.custom:
@@ -44,33 +65,37 @@ class Call:
 
 @dataclass(slots=True)
 class Turn:
-    data: Json  # that of the model call's step
+    """One model call, with what it wrote."""
+
+    step: ModelCallStep
+    position: int  # of that step
     thinking: str = ""
     text: str = ""
     calls: list[Call] = field(default_factory=list)
     complete: bool = False
-    usage: Usage = field(init=False)
     # As it was last sent to a model, and on what terms. A long run sends it a thousand times.
     written: tuple[object, list[Message]] = field(default=(None, []), compare=False, repr=False)
 
-    def __post_init__(self) -> None:
-        self.usage = Usage(*self.data["usage"])
-
     @property
-    def purpose(self) -> str:
-        return str(self.data["purpose"])
+    def is_outside_reply(self) -> bool:
+        """Tell whether the call is no part of the reply: a verdict, or a rewrite that failed."""
+        if self.step.purpose == "revise":
+            return not (self.text and self.step.finish == "stop")
+        return self.step.purpose in ("choose", "criticise")
 
     @property
     def blocks(self) -> list[str]:
-        """Its thinking, in the blocks in which the model wrote it."""
-        edges = pairwise([0, *self.data.get("later_blocks", ()), None])
+        """Return the thinking, in the blocks in which the model wrote it."""
+        edges = pairwise([0, *self.step.later_blocks, None])
         return [block for start, end in edges if (block := self.thinking[start:end].strip())]
 
 
 @dataclass(slots=True)
 class Branch:
+    """The turns of one choice or sample. Branch 0, the trunk, also has the tool rounds."""
+
     turns: list[Turn] = field(default_factory=list)
-    notices: list[Step] = field(default_factory=list)
+    notices: list[NoticeStep] = field(default_factory=list)
     last: Step | None = None
     seconds: float = 0  # spent working: a wait for a worker or for approval does not count
     tokens: int = 0
@@ -80,91 +105,102 @@ class Branch:
 
     @property
     def rounds(self) -> list[Turn]:
-        """The turns that called tools."""
+        """Return the turns that called tools."""
         return [turn for turn in self.turns if turn.calls]
 
     @property
     def since_tools(self) -> list[Turn]:
-        """The turns after the last one that called tools."""
-        start = len(self.turns)
-        while start and not self.turns[start - 1].calls:
-            start -= 1
-        return self.turns[start:]
+        return take_turns_since_tools(self.turns)
 
     @property
     def until_tools(self) -> list[Turn]:
         return self.turns[: len(self.turns) - len(self.since_tools)]
 
     @property
-    def has_failed(self) -> bool:
-        """Whether its last call failed for good."""
-        return self.last is not None and self.last.type == "error" and self.last.data["final"]
+    def last_reply(self) -> Turn:
+        return next(turn for turn in reversed(self.turns) if not turn.is_outside_reply)
+
+    @property
+    def failure(self) -> ErrorStep | None:
+        """Return the error, if the branch's last call failed for good."""
+        if isinstance(self.last, ErrorStep) and self.last.final:
+            return self.last
+        return None
 
     @property
     def shortened_before(self) -> int:
-        return max((data["before"] for data in self.noticed("shortened")), default=0)
+        return max((notice.before for notice in self.find_notices("shortened")), default=0)
 
-    def noticed(self, kind: str) -> list[Json]:
-        return [step.data for step in self.notices if step.data["kind"] == kind]
+    def find_notices(self, kind: str) -> list[NoticeStep]:
+        return [notice for notice in self.notices if notice.kind == kind]
 
     def add(self, position: int, step: Step) -> None:
         self.last = step
-        if step.type == "notice":
+        if isinstance(step, NoticeStep):
             self.notices.append(step)
-        elif step.type == "model_call":
-            self.turns.append(Turn(step.data, complete=step.data["produced"] == 0))
+            if step.kind == "restored":
+                self._withdraw_approvals()
+        elif isinstance(step, ModelCallStep):
+            self.turns.append(Turn(step, position, complete=step.produced == 0))
             self._unread, self._slowest_tool = [], 0
-            self.seconds += step.data.get("seconds", 0)
-            self.tokens += self.turns[-1].usage.total
-        elif step.type in ("thinking", "answer", "remark", "tool_call"):
+            self.seconds += step.seconds
+            self.tokens += step.usage.total
+        elif isinstance(step, ThinkingStep | AnswerStep | RemarkStep | ToolCallStep):
             self._add_output(position, step)
-        elif step.call_id:
+        elif isinstance(step, ToolStep):
             self._add_progress(step)
 
+    def _withdraw_approvals(self) -> None:
+        """Forget unused approvals, since their calls may have been made after the backup."""
+        for call in self._calls.values():
+            if call.approval and call.approval.approved and not call.started:
+                call.approval = None
+
     def _add_output(self, position: int, step: Step) -> None:
-        """Of a call that was cut off only the thinking counts, as notes for the next one."""
+        """Add to the last turn. If its call was cut off, only the thinking counts, as notes."""
         turn = self.turns[-1]
         if turn.complete:
             return  # the chosen sample's answer, repeated at the end for readers
-        if step.type == "thinking":
+        if isinstance(step, ThinkingStep):
             turn.thinking = step.text
         self._unread.append((position, step))
-        if len(self._unread) != turn.data["produced"]:
+        if len(self._unread) != turn.step.produced:
             return
         turn.complete = True
         for at, output in self._unread:
-            if output.type == "tool_call":
-                opaque, custom = output.data.get("opaque", {}), "custom" in output.data
-                call = Call(output.call_id, output.name, output.text, at, opaque, custom)
+            if isinstance(output, ToolCallStep):
+                call = Call(
+                    output.call_id, output.name, output.text, at, output.opaque, output.custom
+                )
                 self._calls[call.id] = call
                 turn.calls.append(call)
-            elif output.type != "thinking":
+            elif not isinstance(output, ThinkingStep):
                 turn.text = output.text
 
-    def _add_progress(self, step: Step) -> None:
+    def _add_progress(self, step: ToolStep) -> None:
         call = self._calls[step.call_id]
-        if step.type == "approval_request":
+        if isinstance(step, ApprovalRequestStep):
             call.awaiting = True
-        elif step.type == "approval":
+        elif isinstance(step, ApprovalStep):
             call.awaiting, call.approval = False, step
-        elif step.type == "tool_started":
+        elif isinstance(step, ToolStartedStep):
             call.started = True
-        elif step.type == "tool_result":
+        elif isinstance(step, ToolResultStep):
             call.result = step
-            beyond = max(0, step.data.get("seconds", 0) - self._slowest_tool)
+            beyond = max(0, step.seconds - self._slowest_tool)
             self.seconds, self._slowest_tool = self.seconds + beyond, self._slowest_tool + beyond
 
 
-class Progress:
+class BranchReader:
     """The branches of a growing list of steps. Each step is read once, however long the run."""
 
     def __init__(self) -> None:
         self._branches: list[Branch] = []
         self._read = 0
 
-    def branches(self, steps: Sequence[Step], least: int) -> list[Branch]:
+    def read(self, steps: Sequence[Step], min_count: int) -> list[Branch]:
         new = steps[self._read :]
-        count = max([least, *(step.branch + 1 for step in new)])
+        count = max([min_count, *(step.branch + 1 for step in new)])
         self._branches += [Branch() for _ in range(len(self._branches), count)]
         for position, step in enumerate(new, self._read):
             self._branches[step.branch].add(position, step)
@@ -172,31 +208,41 @@ class Progress:
         return self._branches
 
 
-def branches_of(steps: Sequence[Step], count: int = 1) -> list[Branch]:
-    return Progress().branches(steps, count)
+def read_branches(steps: Sequence[Step], count: int = 1) -> list[Branch]:
+    return BranchReader().read(steps, count)
 
 
-def turns_behind(steps: Sequence[Step], branch: int) -> list[Turn]:
-    """The turns that led to a branch's reply. A sample shares the trunk's tool rounds."""
-    branches = branches_of(steps, branch + 1)
-    shared = branches[0].until_tools if branch and branches[0].noticed("chosen") else []
-    return [turn for turn in shared + branches[branch].turns if turn.purpose != "choose"]
+def read_reply_turns(steps: Sequence[Step], branch: int) -> list[Turn]:
+    """Return the turns that led to a branch's reply. A sample shares the trunk's tool rounds."""
+    branches = read_branches(steps, branch + 1)
+    shared = branches[0].until_tools if branch and branches[0].find_notices("chosen") else []
+    return [turn for turn in shared + branches[branch].turns if not turn.is_outside_reply]
 
 
-def thinking_of(turns: Iterable[Turn]) -> str:
+def take_turns_since_tools(turns: Sequence[Turn]) -> list[Turn]:
+    """Return the turns after the last one that called tools."""
+    start = len(turns)
+    while start and not turns[start - 1].calls:
+        start -= 1
+    return list(turns[start:])
+
+
+def join_thinking(turns: Iterable[Turn]) -> str:
     return "\n\n".join(turn.thinking for turn in turns if turn.thinking)
 
 
-def usage_of(steps: Iterable[Step]) -> Usage:
-    return Usage(*map(sum, zip(*[call["usage"] for call in _charged(steps)], strict=True)))
+def sum_usage(steps: Iterable[Step]) -> Usage:
+    return sum((call.usage for call in _list_charged_calls(steps)), Usage())
 
 
-def cost_of(steps: Iterable[Step]) -> float | None:
-    """US dollars, or None where no call had a known price."""
-    costs = [call["cost"] for call in _charged(steps) if "cost" in call]
-    return sum(costs) if costs else None
+def sum_cost(steps: Iterable[Step]) -> float | None:
+    """Return US dollars, or None where no call had a known price."""
+    costs = [call.cost for call in _list_charged_calls(steps) if call.cost is not None]
+    if not costs:
+        return None
+    return sum(costs)
 
 
-def _charged(steps: Iterable[Step]) -> list[Json]:
-    """The model calls that this run pays for: not those that a fork copied."""
-    return [step.data for step in steps if step.type == "model_call" and "copied" not in step.data]
+def _list_charged_calls(steps: Iterable[Step]) -> list[ModelCallStep]:
+    """Return the model calls that this run pays for: not those that a fork copied."""
+    return [step for step in steps if isinstance(step, ModelCallStep) and not step.copied]

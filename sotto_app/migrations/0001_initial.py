@@ -2,7 +2,6 @@ import django.core.validators
 import django.db.models.deletion
 import sotto_app.models.fields
 import sotto_app.models.tools
-import sotto_app.models.validators
 from django.conf import settings
 from django.db import migrations, models
 
@@ -29,7 +28,7 @@ class Migration(migrations.Migration):
                     models.CharField(
                         help_text="Who or what uses it.",
                         max_length=100,
-                        validators=[sotto_app.models.validators.validate_line],
+                        validators=[sotto_app.models.fields.validate_line],
                     ),
                 ),
                 ("prefix", models.CharField(editable=False, max_length=16)),
@@ -57,7 +56,7 @@ class Migration(migrations.Migration):
                         blank=True,
                         default=list,
                         help_text="Model names, with * as a wildcard. Empty allows all.",
-                        validators=[sotto_app.models.validators.validate_patterns],
+                        validators=[sotto_app.models.fields.validate_patterns],
                     ),
                 ),
                 (
@@ -66,7 +65,7 @@ class Migration(migrations.Migration):
                         blank=True,
                         default=list,
                         help_text="Server tools, with * as a wildcard. Empty allows all.",
-                        validators=[sotto_app.models.validators.validate_patterns],
+                        validators=[sotto_app.models.fields.validate_patterns],
                     ),
                 ),
                 (
@@ -115,7 +114,7 @@ class Migration(migrations.Migration):
                         blank=True,
                         help_text="US dollars in a calendar month (UTC). Only models with prices count.",
                         null=True,
-                        validators=[sotto_app.models.validators.validate_dollars],
+                        validators=[sotto_app.models.fields.validate_dollars],
                     ),
                 ),
                 (
@@ -389,7 +388,7 @@ class Migration(migrations.Migration):
                     models.CharField(
                         help_text="Such as https://api.openai.com/v1 or http://localhost:11434/v1.",
                         max_length=500,
-                        validators=[sotto_app.models.validators.validate_base_url],
+                        validators=[sotto_app.models.fields.validate_base_url],
                         verbose_name="base URL",
                     ),
                 ),
@@ -422,7 +421,7 @@ class Migration(migrations.Migration):
                     models.FloatField(
                         default=600,
                         help_text="How long to wait for a whole reply, or for a stream's next chunk.",
-                        validators=[sotto_app.models.validators.validate_timeout],
+                        validators=[sotto_app.models.fields.validate_timeout],
                     ),
                 ),
                 (
@@ -958,7 +957,7 @@ class Migration(migrations.Migration):
                         help_text="The model name that clients send.",
                         max_length=200,
                         unique=True,
-                        validators=[sotto_app.models.validators.validate_line],
+                        validators=[sotto_app.models.fields.validate_line],
                     ),
                 ),
                 ("enabled", models.BooleanField(default=True)),
@@ -982,7 +981,7 @@ class Migration(migrations.Migration):
                         blank=True,
                         default=dict,
                         help_text="Defaults for a request's `thinking` field.",
-                        validators=[sotto_app.models.validators.validate_thinking],
+                        validators=[sotto_app.models.fields.validate_thinking],
                     ),
                 ),
                 (
@@ -991,7 +990,7 @@ class Migration(migrations.Migration):
                         blank=True,
                         default=dict,
                         help_text="Fields of the provider's profile to override.",
-                        validators=[sotto_app.models.validators.validate_profile],
+                        validators=[sotto_app.models.fields.validate_profile],
                     ),
                 ),
                 (
@@ -1012,7 +1011,7 @@ class Migration(migrations.Migration):
                         blank=True,
                         help_text="US dollars for a million tokens.",
                         null=True,
-                        validators=[sotto_app.models.validators.validate_dollars],
+                        validators=[sotto_app.models.fields.validate_dollars],
                         verbose_name="input price",
                     ),
                 ),
@@ -1022,7 +1021,7 @@ class Migration(migrations.Migration):
                         blank=True,
                         help_text="US dollars for a million tokens. Empty means the input price.",
                         null=True,
-                        validators=[sotto_app.models.validators.validate_dollars],
+                        validators=[sotto_app.models.fields.validate_dollars],
                         verbose_name="cached input price",
                     ),
                 ),
@@ -1032,7 +1031,7 @@ class Migration(migrations.Migration):
                         blank=True,
                         help_text="US dollars for a million tokens. Thinking counts as output.",
                         null=True,
-                        validators=[sotto_app.models.validators.validate_dollars],
+                        validators=[sotto_app.models.fields.validate_dollars],
                         verbose_name="output price",
                     ),
                 ),

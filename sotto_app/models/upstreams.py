@@ -1,15 +1,12 @@
 """Upstream servers, and the public model names that lead to them."""
 
-from django.core.exceptions import ValidationError
 from django.core.validators import MaxValueValidator, MinValueValidator
 from django.db import models
 
-from sotto_app.core.providers import PROVIDERS, provider_of
-from sotto_app.core.thinking import STRATEGIES
-from sotto_app.models.fields import seal
-from sotto_app.models.skills import Skill
-from sotto_app.models.tools import Tool
-from sotto_app.models.validators import (
+from sotto_app.core.providers import PROVIDERS, detect_provider
+from sotto_app.core.thinking import list_model_strategies
+from sotto_app.models.fields import (
+    update_secret,
     validate_base_url,
     validate_dollars,
     validate_line,
@@ -17,11 +14,15 @@ from sotto_app.models.validators import (
     validate_thinking,
     validate_timeout,
 )
+from sotto_app.models.skills import Skill
+from sotto_app.models.tools import Tool
 
-LARGEST_SMALL_INTEGER = 2**15 - 1
+MAX_SMALL_INTEGER = 2**15 - 1
 
 
-def _price(label: str, note: str = "") -> "models.FloatField[float | None, float | None]":
+def _make_price_field(
+    label: str, note: str = ""
+) -> "models.FloatField[float | None, float | None]":
     help_text = f"US dollars for a million tokens. {note}".strip()
     return models.FloatField(
         label, null=True, blank=True, validators=[validate_dollars], help_text=help_text
@@ -65,27 +66,15 @@ class Upstream(models.Model):
 
     @property
     def provider_in_force(self) -> str:
-        return self.provider or provider_of(self.base_url)
+        return self.provider or detect_provider(self.base_url)
 
     @property
     def has_api_key(self) -> bool:
         return bool(self.sealed_api_key)
 
     def set_api_key(self, key: str | None, base_url: str) -> None:
-        """None keeps the saved key. Call this before `base_url` is changed to the one given.
-
-        Whoever could repoint an upstream and keep its key could read the key at their own server.
-        """
-        if key is not None:
-            self.sealed_api_key = seal(key)
-        elif self.sealed_api_key and _place(base_url) != _place(self.base_url):
-            raise ValidationError(
-                "The saved key is not sent to a new URL. Enter it again, or remove it."
-            )
-
-
-def _place(url: str) -> str:
-    return url.partition("?")[0].rstrip("/")
+        """Store a key, or keep the saved key if None. Call this before `base_url` changes."""
+        self.sealed_api_key = update_secret(self.sealed_api_key, key, self.base_url, base_url)
 
 
 class Model(models.Model):
@@ -101,7 +90,7 @@ class Model(models.Model):
     strategy = models.CharField(
         max_length=16,
         blank=True,
-        choices=[(name, name) for name in STRATEGIES],
+        choices=list_model_strategies,
         help_text="How it thinks. Leave empty to follow the provider's profile.",
     )
     thinking = models.JSONField(
@@ -122,17 +111,22 @@ class Model(models.Model):
         validators=[MinValueValidator(1), MaxValueValidator(2**31 - 1)],
         help_text="Old tool results are shortened as a run nears this size.",
     )
-    input_price = _price("input price")
-    cached_input_price = _price("cached input price", "Empty means the input price.")
-    output_price = _price("output price", "Thinking counts as output.")
+    input_price = _make_price_field("input price")
+    cached_input_price = _make_price_field("cached input price", "Empty means the input price.")
+    cache_write_price = _make_price_field("cache write price", "Empty means the input price.")
+    output_price = _make_price_field("output price", "Thinking counts as output.")
     skills = models.ManyToManyField(
         Skill, blank=True, related_name="default_for", help_text="Given to every request."
     )
     tools = models.ManyToManyField(
         Tool, blank=True, related_name="offered_by", help_text="Offered in every request."
     )
+    skill_matching = models.BooleanField(
+        default=True,
+        help_text="Match requests to skills. Its own and always-on ones apply anyway.",
+    )
     skill_tools = models.BooleanField(
-        default=False, help_text="Let the model read skills' files and load skills that came close."
+        default=False, help_text="Let the model load skills that came close to firing."
     )
 
     class Meta:
@@ -154,13 +148,13 @@ class Route(models.Model):
     )
     weight = models.PositiveSmallIntegerField(
         default=1,
-        validators=[MinValueValidator(1), MaxValueValidator(LARGEST_SMALL_INTEGER)],
+        validators=[MinValueValidator(1), MaxValueValidator(MAX_SMALL_INTEGER)],
         help_text="Its share of the traffic among routes of the same fallback order.",
     )
     fallback = models.PositiveSmallIntegerField(
         "fallback order",
         default=0,
-        validators=[MaxValueValidator(LARGEST_SMALL_INTEGER)],
+        validators=[MaxValueValidator(MAX_SMALL_INTEGER)],
         help_text="0 takes traffic; 1 is tried if those fail; then 2.",
     )
 

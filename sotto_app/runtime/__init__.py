@@ -1,1 +1,1 @@
-"""The loop, its shells, the upstream client and the library engine."""
+"""The loop, the upstream client and the library engine."""

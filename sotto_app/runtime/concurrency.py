@@ -1,4 +1,4 @@
-"""Running a loop's jobs side by side under asyncio, and running the loop with no asyncio at all."""
+"""Run the loop's jobs side by side under asyncio, or run the loop with no asyncio at all."""
 
 import asyncio
 import os
@@ -13,8 +13,8 @@ T = TypeVar("T")
 _waiting = threading.local()
 
 
-async def side_by_side(jobs: Sequence[AsyncGenerator[T, None]]) -> AsyncGenerator[T, None]:
-    """Each job's items as they come. A job waits while its last item has not been taken."""
+async def run_concurrently(jobs: Sequence[AsyncGenerator[T, None]]) -> AsyncGenerator[T, None]:
+    """Yield each job's items as they come. A job waits while its last item has not been taken."""
     pending = {asyncio.ensure_future(anext(job)): job for job in jobs}
     try:
         while pending:
@@ -33,25 +33,25 @@ async def side_by_side(jobs: Sequence[AsyncGenerator[T, None]]) -> AsyncGenerato
             await job.aclose()
 
 
-async def one_by_one(jobs: Sequence[AsyncGenerator[T, None]]) -> AsyncGenerator[T, None]:
+async def run_in_order(jobs: Sequence[AsyncGenerator[T, None]]) -> AsyncGenerator[T, None]:
     for job in jobs:
         async with aclosing(job):
             async for item in job:
                 yield item
 
 
-def without_event_loop(generator: AsyncGenerator[T, None]) -> Iterator[T]:
+def iterate_without_event_loop(generator: AsyncGenerator[T, None]) -> Iterator[T]:
     """Iterate an async generator that never really waits, on the caller's own thread."""
     try:
         while True:
-            yield _at_once(anext(generator))
+            yield _run_without_waiting(anext(generator))
     except StopAsyncIteration:
         return
     finally:
-        _at_once(generator.aclose())
+        _run_without_waiting(generator.aclose())
 
 
-def _at_once(awaitable: Awaitable[T]) -> T:
+def _run_without_waiting(awaitable: Awaitable[T]) -> T:
     try:
         next(awaitable.__await__())
     except StopIteration as finished:
@@ -60,19 +60,19 @@ def _at_once(awaitable: Awaitable[T]) -> T:
     raise RuntimeError("This needs an event loop.")
 
 
-def wait_for(awaitable: Awaitable[T]) -> T:
+def run_blocking(awaitable: Awaitable[T]) -> T:
     """Wait for async work from synchronous code, even code that runs inside an event loop."""
 
     async def work() -> T:
         return await awaitable
 
-    loop = _background_loop(os.getpid(), getattr(_waiting, "depth", 0))
+    loop = _get_background_loop(os.getpid(), getattr(_waiting, "depth", 0))
     return asyncio.run_coroutine_threadsafe(work(), loop).result()
 
 
 @cache
-def _background_loop(process: int, depth: int) -> asyncio.AbstractEventLoop:
-    """A lasting loop, since an async client's connections belong to their loop.
+def _get_background_loop(process: int, depth: int) -> asyncio.AbstractEventLoop:
+    """Return a lasting loop, since an async client's connections belong to their loop.
 
     A forked process has lost its thread, and work that itself waits would block it. Each of those
     gets another.

@@ -1,4 +1,7 @@
-"""Where an upstream is. Apart from the client, so that routing does not load the openai SDK."""
+"""An upstream's address, key and limits.
+
+This is apart from upstream.py so that routing does not load the openai SDK, which is slow.
+"""
 
 from dataclasses import dataclass, field
 

@@ -5,15 +5,13 @@ import os
 from functools import partial
 from typing import Any, Self
 
-from sotto_app.core.equipment import ToolResult
 from sotto_app.core.messages import Json, Message
-from sotto_app.core.thinking import ThinkingConfig
-from sotto_app.runtime.concurrency import wait_for
+from sotto_app.core.plan import ThinkingConfig, ToolResult
+from sotto_app.runtime.concurrency import run_blocking
 from sotto_app.runtime.engine import ThinkingEngine
 from sotto_app.tools.running import run_tool
-from sotto_app.tools.stigmem.node import StigmemNode
-from sotto_app.tools.stigmem.specs import SPECS
-from sotto_app.tools.stigmem.tools import stigmem_tools
+from sotto_app.tools.stigmem_node import StigmemNode
+from sotto_app.tools.stigmem_tools import SPECS, build_stigmem_tools
 
 STIGMEM_TOOLS: list[Json] = [spec.as_openai_tool() for spec in SPECS]
 
@@ -27,12 +25,14 @@ class StigmemOpenAIToolsAdapter:
     def __init__(
         self, url: str, api_key: str | None = None, source_entity: str = DEFAULT_SOURCE
     ) -> None:
-        node = StigmemNode(url, api_key, source_entity)
-        self._tools = {tool.spec.name: tool for tool in stigmem_tools(node)}
+        self._tools = build_stigmem_tools(StigmemNode(url, api_key, source_entity))
 
     @classmethod
     def from_env(cls) -> Self:
-        """From STIGMEM_URL, and optionally STIGMEM_API_KEY and STIGMEM_SOURCE_ENTITY."""
+        """Build an adapter from STIGMEM_URL, STIGMEM_API_KEY and STIGMEM_SOURCE_ENTITY.
+
+        Only STIGMEM_URL is required.
+        """
         return cls(
             os.environ["STIGMEM_URL"],
             os.environ.get("STIGMEM_API_KEY"),
@@ -40,13 +40,21 @@ class StigmemOpenAIToolsAdapter:
         )
 
     def tools(self) -> list[Json]:
+        """Return the tools' definitions, for the `tools` field of a request to a model."""
         return STIGMEM_TOOLS
 
     def dispatch(self, tool_call: Any) -> Message:
-        """The `tool` message for a call, an SDK object or a dict. A failure is its content."""
-        function = _field(tool_call, "function")
-        content = self._call(_field(function, "name"), _field(function, "arguments"))
-        return {"role": "tool", "tool_call_id": _field(tool_call, "id") or "", "content": content}
+        """Run a tool call, given as an SDK object or a dict, and return the `tool` message.
+
+        A failure is not raised: it is the message's content.
+        """
+        function = _get_field(tool_call, "function")
+        content = self._call_tool(_get_field(function, "name"), _get_field(function, "arguments"))
+        return {
+            "role": "tool",
+            "tool_call_id": _get_field(tool_call, "id") or "",
+            "content": content,
+        }
 
     def run_openai(
         self,
@@ -59,11 +67,11 @@ class StigmemOpenAIToolsAdapter:
         max_rounds: int = 10,
         **options: Any,
     ) -> str:
-        """The model's answer, given memory. `options` go with each request to the model."""
+        """Ask a model, with the memory tools, and return its answer. `options` go to the model."""
         from openai import OpenAI
 
         with OpenAI(base_url=base_url or None, api_key=api_key or None) as client:
-            return self._answer(client, model, system_prompt, user_message, max_rounds, options)
+            return self._run_engine(client, model, system_prompt, user_message, max_rounds, options)
 
     def run_litellm(
         self,
@@ -74,35 +82,42 @@ class StigmemOpenAIToolsAdapter:
         max_rounds: int = 10,
         **options: Any,
     ) -> str:
-        """As `run_openai`, for any model that LiteLLM can call."""
+        """Ask any model that LiteLLM can call, with the memory tools, and return its answer."""
         try:
             from litellm import completion
         except ImportError as error:
             raise ImportError("run_litellm needs: pip install 'sotto-gateway[litellm]'") from error
-        return self._answer(completion, model, system_prompt, user_message, max_rounds, options)
+        return self._run_engine(completion, model, system_prompt, user_message, max_rounds, options)
 
-    def _answer(
+    def _run_engine(
         self, client: Any, model: str, system: str, user: str, max_rounds: int, options: Json
     ) -> str:
+        """Run the model and its tool calls until it answers, and return the answer."""
         engine = ThinkingEngine(
             client,
             model,
             config=ThinkingConfig(max_tool_iterations=max_rounds),
             tools=self.tools(),
-            tool_handlers={name: partial(self._handle, name) for name in self._tools},
+            tool_handlers={name: partial(self._handle_engine_call, name) for name in self._tools},
         )
         messages = [{"role": "system", "content": system}, {"role": "user", "content": user}]
         return engine.run(messages, **options).content
 
-    def _handle(self, name: str, /, **arguments: Any) -> str:
-        return self._call(name, arguments)
+    def _handle_engine_call(self, name: str, /, **arguments: Any) -> str:
+        """Run a tool with keyword arguments, which is how the engine calls a tool handler."""
+        return self._call_tool(name, arguments)
 
-    def _call(self, name: str, arguments: Any) -> str:
+    def _call_tool(self, name: str, arguments: Any) -> str:
+        """Run a tool with arguments as JSON text or a dict, and return its result's text."""
         if name not in self._tools:
             return ToolResult.error(f"Unknown tool {name!r}. Use {', '.join(self._tools)}.").text
-        text = arguments if isinstance(arguments, str) else json.dumps(arguments)
-        return wait_for(run_tool(self._tools[name], text, idempotency_key="")).text
+        if not isinstance(arguments, str):
+            arguments = json.dumps(arguments)
+        return run_blocking(run_tool(self._tools[name], arguments, idempotency_key="")).text
 
 
-def _field(source: Any, name: str) -> Any:
-    return source.get(name) if isinstance(source, dict) else getattr(source, name, None)
+def _get_field(source: Any, name: str) -> Any:
+    """Return a dict's item or an object's attribute, or None if it is missing."""
+    if isinstance(source, dict):
+        return source.get(name)
+    return getattr(source, name, None)

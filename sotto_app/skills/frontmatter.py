@@ -13,7 +13,7 @@ from typing import Any
 import yaml
 
 from sotto_app.core.messages import Json
-from sotto_app.skills.problems import UNSTORABLE, Refusal
+from sotto_app.skills.skill import UNSTORABLE, ReadError
 
 MAX_DEPTH = 30
 MAX_VALUES = 10_000
@@ -47,29 +47,31 @@ class Entry:
 
 @dataclass(slots=True)
 class Frontmatter:
-    values: Json = field(default_factory=dict)  # dicts, lists and strings; see `typed`
+    values: Json = field(default_factory=dict)  # dicts, lists and strings; see `convert_to_json`
     entries: dict[str, Entry] = field(default_factory=dict)
     warnings: list[tuple[int, str]] = field(default_factory=list)  # each with its line
 
 
 def read_frontmatter(text: str, first_line: int) -> Frontmatter:
-    """Raises Refusal for what is too large, too deep or not text."""
+    """Parse frontmatter. Raise ReadError if it is too large, too deep or not text."""
     return _Reader(first_line).read(textwrap.dedent(text))
 
 
-def typed(value: Any) -> Any:
-    """The value as JSON. Dates, and numbers that JSON would respell, stay text."""
+def convert_to_json(value: Any) -> Any:
+    """Convert a parsed value to JSON. Dates, and numbers that JSON would respell, stay text."""
     if isinstance(value, dict):
-        return {key: typed(item) for key, item in value.items()}
+        return {key: convert_to_json(item) for key, item in value.items()}
     if isinstance(value, list):
-        return [typed(item) for item in value]
+        return [convert_to_json(item) for item in value]
     if not isinstance(value, Unquoted):
         return value
     if value in _NULLS:
         return None
     if spelled := _NUMBER.fullmatch(value):
         number = float(value) if spelled[1] else int(value)
-        return number if str(number) == value.replace(".0e", "e") else str(value)
+        if str(number) == value.replace(".0e", "e"):
+            return number
+        return str(value)
     return BOOLEANS.get(value.lower(), str(value))
 
 
@@ -83,10 +85,12 @@ class _Reader:
 
     def read(self, text: str) -> Frontmatter:
         if text.count("\n") > MAX_VALUES:
-            raise Refusal(f"The frontmatter has over {MAX_VALUES:,} lines. Shorten it.", self.line)
+            raise ReadError(
+                f"The frontmatter has over {MAX_VALUES:,} lines. Shorten it.", self.line
+            )
         # Text pasted from a web page is often indented with no-break spaces.
         spaced = _INDENT.sub(lambda indent: indent[0].replace("\xa0", " "), text)
-        groups = list(_groups(spaced.split("\n"), _KEY, self.line))
+        groups = list(_group_lines(spaced.split("\n"), _KEY, self.line))
         for line, lines in groups:
             self._note_entry(line, lines)
         values = self._parse(text, 0)
@@ -101,10 +105,10 @@ class _Reader:
         name = key[2] or key[4]
         if name in self.result.entries:
             self.result.warnings.append((line, f"`{name}` is given twice; the last one is used."))
-        self.result.entries[name] = Entry(line, _as_text([lines[0][key.end() :], *lines[1:]]))
+        self.result.entries[name] = Entry(line, _join_lines([lines[0][key.end() :], *lines[1:]]))
 
     def _parse(self, text: str, depth: int) -> Any:
-        """What YAML makes of the text, or None if it is not one valid document."""
+        """Parse the text as YAML. Return None if it is not one valid document."""
         try:
             events = yaml.parse(text, _LOADER)
             documents = [
@@ -127,13 +131,13 @@ class _Reader:
             raise yaml.YAMLError("an unknown tag, such as !important")
         value: Any
         if isinstance(event, yaml.ScalarEvent):
-            value = _scalar(event, line)
+            value = _build_scalar(event, line)
         else:
             value = []
             while not isinstance(child := next(events), yaml.CollectionEndEvent):
                 value.append(self._build(child, events, depth + 1))
             if isinstance(event, yaml.MappingStartEvent):
-                value = _mapping(value)
+                value = _build_mapping(value)
         if event.anchor:
             self.anchors[event.anchor] = value
         return value
@@ -151,16 +155,16 @@ class _Reader:
         self.aliased_left -= len(value) + 1
         if self.aliased_left < 0:
             limit = f"{MAX_ALIASED_CHARACTERS:,} characters"
-            raise Refusal(f"The frontmatter's aliases expand to over {limit}. Use fewer.", line)
+            raise ReadError(f"The frontmatter's aliases expand to over {limit}. Use fewer.", line)
         return value
 
     def _count(self, depth: int, line: int) -> None:
         self.values_left -= 1
         if self.values_left < 0:
             limit = f"{MAX_VALUES:,} values, with its aliases expanded"
-            raise Refusal(f"The frontmatter has over {limit}. Shorten it.", line)
+            raise ReadError(f"The frontmatter has over {limit}. Shorten it.", line)
         if depth > MAX_DEPTH:
-            raise Refusal(f"The frontmatter is nested over {MAX_DEPTH} deep. Flatten it.", line)
+            raise ReadError(f"The frontmatter is nested over {MAX_DEPTH} deep. Flatten it.", line)
 
     def _repair_entries(self, groups: list[tuple[int, list[str]]], depth: int) -> Json:
         values = {}
@@ -190,13 +194,13 @@ class _Reader:
             return parsed["key"]
         opening = "" if first else next(filter(_has_content, below), "")
         if _KEY.match(opening):
-            return self._repair_entries(list(_groups(below, _KEY, line + 1)), depth)
+            return self._repair_entries(list(_group_lines(below, _KEY, line + 1)), depth)
         if _ITEM.match(opening):
-            items = _groups(below, _ITEM, line + 1)
+            items = _group_lines(below, _ITEM, line + 1)
             return [self._repair_item(item, number, depth) for number, item in items]
         warning = "This value is not valid YAML and was read as written. Put it in quotes."
         self.result.warnings.append((line, warning))
-        text = _as_text(lines)
+        text = _join_lines(lines)
         if _OPEN_BRACKETS.match(text):  # the parser gave up before it reported any of them
             self._count(depth + MAX_DEPTH, line)
         if listed := re.fullmatch(r"\[([^\[\]]*)\]", text):
@@ -204,14 +208,16 @@ class _Reader:
         return _unquote(text)
 
 
-def _scalar(event: yaml.ScalarEvent, line: int) -> str:
+def _build_scalar(event: yaml.ScalarEvent, line: int) -> str:
     if UNSTORABLE.search(event.value):
-        raise Refusal("This value has an escape for NUL or half a character. Remove it.", line)
+        raise ReadError("This value has an escape for NUL or half a character. Remove it.", line)
     is_text = event.style or event.tag == "tag:yaml.org,2002:str"
-    return event.value if is_text else Unquoted(event.value)
+    if is_text:
+        return event.value
+    return Unquoted(event.value)
 
 
-def _mapping(keys_and_values: list[Any]) -> Json:
+def _build_mapping(keys_and_values: list[Any]) -> Json:
     merged: Json = {}
     own: Json = {}
     for key, value in zip(keys_and_values[::2], keys_and_values[1::2], strict=True):
@@ -225,7 +231,9 @@ def _mapping(keys_and_values: list[Any]) -> Json:
     return merged | own
 
 
-def _groups(lines: list[str], start: re.Pattern[str], line: int) -> Iterator[tuple[int, list[str]]]:
+def _group_lines(
+    lines: list[str], start: re.Pattern[str], line: int
+) -> Iterator[tuple[int, list[str]]]:
     """Cut before each line that matches `start`, and give each part its line number."""
     group: list[str] = []
     for number, text in enumerate(lines, line):
@@ -242,7 +250,7 @@ def _has_content(line: str) -> bool:
     return line.lstrip()[:1] not in ("", "#")
 
 
-def _as_text(lines: list[str]) -> str:
+def _join_lines(lines: list[str]) -> str:
     parts = [line.strip() for line in lines]
     if _BLOCK_MARK.fullmatch(parts[0]):
         del parts[0]

@@ -4,9 +4,9 @@ import re
 
 from django import template
 
+from sotto_app.core.codec import make_storable
 from sotto_app.models import Run
-from sotto_app.models.fields import storable
-from sotto_app.services.review.story import indented
+from sotto_app.services.review.timeline import indent_json
 
 register = template.Library()
 
@@ -18,7 +18,7 @@ TONES = {
     Run.Status.QUEUED: "sotto-info",
 }
 UNKNOWN = "\u2013"
-_MARKS = re.compile(r"^#+ |`|\B\*\*|\*\*\B", re.MULTILINE)
+_MARKS = re.compile(r"^#+ |\B\*\*(\w[^*\n]*)(?<!\s)\*\*\B|`([^`\n]+)`")
 
 
 @register.filter
@@ -60,20 +60,22 @@ def status_tone(status: Run.Status) -> str:
 
 @register.filter
 def score_tone(score: int) -> str:
-    return "sotto-bad" if score < 3 else "sotto-good" if score > 3 else "sotto-warn"
+    if score == 3:
+        return "sotto-warn"
+    return "sotto-bad" if score < 3 else "sotto-good"
 
 
 @register.filter
 def clip(text: str, length: int) -> str:
-    return storable(text if len(text) <= length else f"{text[:length]}…")
+    return make_storable(text if len(text) <= length else f"{text[:length]}…")
 
 
 @register.filter
 def readable(text: str) -> str:
-    return storable(indented(text))
+    return make_storable(indent_json(text))
 
 
 @register.filter
 def plain(text: str) -> str:
-    """For a one-line preview: without the marks of Markdown's headings, bold type and code."""
-    return storable(_MARKS.sub("", text))
+    """Remove the marks of Markdown's headings, bold type and code, for a one-line preview."""
+    return make_storable(_MARKS.sub(r"\1\2", text))

@@ -1,1 +1,1 @@
-"""The kinds of server-side tool, and how a call to one is made."""
+"""Running server-side tools, and the clients that they use. Nothing here needs Django."""

@@ -1,4 +1,4 @@
-"""Which addresses a tool may be reached at."""
+"""The policy on which network addresses a tool or a webhook may reach."""
 
 import re
 from collections.abc import Iterable
@@ -19,11 +19,11 @@ class AddressPolicy:
 
     @classmethod
     def allowing(cls, entries: Iterable[str], *, loopback: bool = False) -> "AddressPolicy":
-        """From a setting's entries: networks (`10.0.0.0/8`), addresses and host names."""
+        """Build a policy that allows the listed networks (`10.0.0.0/8`), addresses and hosts."""
         networks, hosts = [], set()
         for entry in filter(None, map(str.strip, entries)):
-            if _HOST_NAME.fullmatch(_plain(entry)):
-                hosts.add(_plain(entry))
+            if _HOST_NAME.fullmatch(_normalize_host(entry)):
+                hosts.add(_normalize_host(entry))
                 continue
             try:
                 networks.append(ip_network(entry, strict=False))
@@ -34,31 +34,34 @@ class AddressPolicy:
                 ) from None
         return cls(tuple(networks), frozenset(hosts), loopback)
 
-    def refusal(self, host: str, address: str) -> str | None:
-        """Why `host` may not be reached at `address`, or None if it may."""
-        ip = _destination(ip_address(address))
+    def explain_refusal(self, host: str, address: str) -> str | None:
+        """Return why `host` may not be reached at `address`, or None if it may be."""
+        ip = _unwrap_ipv4(ip_address(address))
         if ip.is_link_local:
             return f"{host} is at a link-local address, which tools may never use."
         if ip.is_multicast or ip.is_unspecified:
             return f"{host} is not the address of one machine."
-        listed = _plain(host) in self.hosts or any(ip in network for network in self.networks)
-        if listed or _is_public(ip) or (ip.is_loopback and self.loopback):
+        if _normalize_host(host) in self.hosts or any(ip in network for network in self.networks):
+            return None
+        if _is_public(ip) or (ip.is_loopback and self.loopback):
             return None
         kind = "loopback" if ip.is_loopback else "private"
         return f"{host} is at a {kind} address. To allow it, list it in SOTTO_ALLOWED_NETWORKS."
 
 
-def _plain(host: str) -> str:
+def _normalize_host(host: str) -> str:
     return host.lower().removesuffix(".")
 
 
-def _destination(ip: IPv4Address | IPv6Address) -> IPv4Address | IPv6Address:
-    """The IPv4 address that an IPv6 address stands for, if it does."""
+def _unwrap_ipv4(ip: IPv4Address | IPv6Address) -> IPv4Address | IPv6Address:
+    """Return the IPv4 address that an IPv6 address embeds, or else the address unchanged."""
     if isinstance(ip, IPv4Address):
         return ip
     if ip in _NAT64:
         return IPv4Address(ip.packed[-4:])
-    return ip.ipv4_mapped or ip.sixtofour or ip
+    if ip.ipv4_mapped:
+        return ip.ipv4_mapped
+    return ip.sixtofour or ip
 
 
 def _is_public(ip: IPv4Address | IPv6Address) -> bool:

@@ -1,24 +1,29 @@
-"""Every HTTP request made for a tool: no redirects, proxies or cookies, and the address policy.
+"""HTTP tools, and every HTTP request that any tool makes.
 
-Each request has its own connection, so none is reused under another policy or event loop, and a
-dropped idle connection can never leave it unclear whether a side effect happened.
+Requests obey the address policy, and use no redirects, proxies or cookies. Each has its own
+connection, so none is reused under another policy or event loop, and a dropped idle connection can
+never leave it unclear whether a side effect happened.
 """
 
 import asyncio
-import codecs
+import json
 import socket
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
-import aiohttp
-from aiohappyeyeballs import start_connection
-from yarl import URL
-
+from sotto_app.core.messages import Json
+from sotto_app.core.plan import ToolSpec
 from sotto_app.tools.addresses import AddressPolicy
-from sotto_app.tools.tool import ToolError
+from sotto_app.tools.redaction import find_request_secrets
+from sotto_app.tools.tool import MAX_RESULT_BYTES, TIMEOUT_SECONDS, ToolError
+
+if TYPE_CHECKING:  # The functions import their libraries, which an idle worker does not need.
+    import aiohttp
 
 CONNECT_SECONDS = 10
+CHUNK_BYTES = 65536
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,6 +37,37 @@ class Reply:
         return 200 <= self.status < 300
 
 
+@dataclass(frozen=True, slots=True)
+class HttpTool:
+    """The arguments are POSTed to `url` as JSON, and the reply's body is the result."""
+
+    spec: ToolSpec
+    url: str = field(repr=False)
+    headers: Mapping[str, str] = field(default_factory=dict, repr=False)
+    policy: AddressPolicy = field(default_factory=AddressPolicy)
+    timeout: float = TIMEOUT_SECONDS
+    max_bytes: int = MAX_RESULT_BYTES
+
+    @property
+    def secrets(self) -> set[str]:
+        return find_request_secrets(self.url, self.headers)
+
+    async def call(self, arguments: Json, idempotency_key: str) -> str:
+        headers = {name.title(): value.strip() for name, value in self.headers.items()}
+        headers |= {"Content-Type": "application/json", "Idempotency-Key": idempotency_key}
+        reply = await fetch(
+            "POST",
+            self.url,
+            policy=self.policy,
+            headers=headers,
+            body=json.dumps(arguments).encode(),
+            max_characters=self.max_bytes,
+        )
+        if not reply.ok:
+            raise ToolError(f"The tool answered HTTP {reply.status}: {reply.text}")
+        return reply.text
+
+
 async def fetch(
     method: str,
     url: str,
@@ -41,28 +77,44 @@ async def fetch(
     body: bytes | None,
     max_characters: int,
 ) -> Reply:
-    """Make a request, and stop reading once the unpacked body is past `max_characters`."""
+    """Make a request and read its body as text, stopping once that is past `max_characters`."""
+    import httpx2
+
     async with open_request(method, url, policy=policy, headers=headers, body=body) as response:
-        decoder = _decoder(response.charset)
+        # aiohttp decodes only a whole body. httpx2 decodes a stream, which can be left early.
+        chunks = httpx2.Response(
+            response.status,
+            headers=list_response_headers(response),
+            content=response.content.iter_chunked(CHUNK_BYTES),
+            default_encoding="utf-8-sig",
+        ).aiter_text()
         parts, length = [], 0
-        async for chunk in response.content.iter_chunked(65536):
-            parts.append(decoder.decode(chunk))
-            length += len(parts[-1])
+        async for chunk in chunks:
+            parts.append(chunk)
+            length += len(chunk)
             if length > max_characters:
-                return Reply(response.status, "".join(parts), cut_off=True)
-        return Reply(response.status, "".join(parts) + decoder.decode(b"", True), cut_off=False)
+                break
+        return Reply(response.status, "".join(parts), cut_off=length > max_characters)
+
+
+def list_response_headers(response: "aiohttp.ClientResponse") -> list[tuple[bytes, bytes]]:
+    """Return the headers without Content-Encoding, since aiohttp has decompressed the body."""
+    headers = response.raw_headers
+    return [(name, value) for name, value in headers if name.lower() != b"content-encoding"]
 
 
 @asynccontextmanager
 async def open_request(
     method: str, url: str, *, policy: AddressPolicy, headers: Mapping[str, str], body: bytes | None
-) -> AsyncIterator[aiohttp.ClientResponse]:
-    """A response whose body is still to be read. The caller limits its size and the time taken.
+) -> AsyncIterator["aiohttp.ClientResponse"]:
+    """Send a request, and yield the response unread. The caller limits its size and duration.
 
     Errors name the host alone, since a URL's path or query may be a credential.
     """
-    host = host_of(url)
-    guard = _Guard(policy, host)
+    import aiohttp
+
+    host = parse_host(url)
+    guard = _AddressGuard(policy, host)
     session = aiohttp.ClientSession(
         connector=aiohttp.TCPConnector(socket_factory=guard.open_socket),
         cookie_jar=aiohttp.DummyCookieJar(),
@@ -73,24 +125,29 @@ async def open_request(
     try:
         async with (
             session,
-            session.request(method, url, headers=headers, data=body, allow_redirects=False) as got,
+            session.request(
+                method, url, headers=headers, data=body, allow_redirects=False
+            ) as reply,
         ):
-            if 300 <= got.status < 400:
+            if 300 <= reply.status < 400:
                 raise ToolError(
-                    f"{host} answered with a redirect (HTTP {got.status}), which Sotto does not "
+                    f"{host} answered with a redirect (HTTP {reply.status}), which Sotto does not "
                     "follow. The tool's URL must be the final one."
                 )
-            yield got
+            yield reply
     except aiohttp.ClientConnectorError as error:
         raise ToolError(guard.refusal or f"Cannot connect to {host}: {error.os_error}") from None
     except aiohttp.ClientError as error:
         raise ToolError(f"The request to {host} failed ({type(error).__name__}).") from None
 
 
-async def connect(url: str, policy: AddressPolicy) -> None:
-    """Open a connection to the URL's host, and close it with nothing sent. Raises ToolError."""
-    host = host_of(url)
-    guard, loop = _Guard(policy, host), asyncio.get_running_loop()
+async def check_connection(url: str, policy: AddressPolicy) -> None:
+    """Open a connection to the URL's host, and close it with nothing sent, or raise ToolError."""
+    from aiohappyeyeballs import start_connection
+    from yarl import URL
+
+    host = parse_host(url)
+    guard, loop = _AddressGuard(policy, host), asyncio.get_running_loop()
     try:
         addresses = await loop.getaddrinfo(host, URL(url).port, type=socket.SOCK_STREAM)
         (await start_connection(addresses, socket_factory=guard.open_socket)).close()
@@ -98,7 +155,10 @@ async def connect(url: str, policy: AddressPolicy) -> None:
         raise ToolError(guard.refusal or f"Cannot connect to {host}: {error}") from None
 
 
-def host_of(url: str) -> str:
+def parse_host(url: str) -> str:
+    """Return the host of an http or https URL, and raise ToolError for any other URL."""
+    from yarl import URL
+
     try:
         parsed = URL(url)
     except ValueError:
@@ -109,23 +169,17 @@ def host_of(url: str) -> str:
 
 
 @dataclass(slots=True)
-class _Guard:
+class _AddressGuard:
     """Applies the policy as each socket is made, after which no DNS answer can change."""
 
     policy: AddressPolicy
     host: str
     refusal: str | None = None
 
-    def open_socket(self, address_info: aiohttp.AddrInfoType) -> socket.socket:
+    def open_socket(self, address_info: "aiohttp.AddrInfoType") -> socket.socket:
+        """Return a new socket for the address, or raise PermissionError if it is not allowed."""
         family, kind, protocol, _, address = address_info
-        if refusal := self.policy.refusal(self.host, str(address[0])):
+        if refusal := self.policy.explain_refusal(self.host, str(address[0])):
             self.refusal = refusal
             raise PermissionError(refusal)  # An OSError, so that the host's next address is tried.
         return socket.socket(family, kind, protocol)
-
-
-def _decoder(charset: str | None) -> codecs.IncrementalDecoder:
-    try:
-        return codecs.getincrementaldecoder(charset or "utf-8-sig")("replace")
-    except LookupError:  # The tool has already acted, so its answer is worth more than an error.
-        return _decoder(None)

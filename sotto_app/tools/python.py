@@ -8,8 +8,8 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from sotto_app.core.equipment import ToolSpec
 from sotto_app.core.messages import Json
+from sotto_app.core.plan import ToolSpec
 from sotto_app.tools.tool import MAX_RESULT_BYTES, TIMEOUT_SECONDS
 
 KEY_PARAMETER = "idempotency_key"
@@ -30,32 +30,39 @@ class PythonTool:
 
     @classmethod
     def from_function(cls, function: Callable[..., Any], **spec_fields: Any) -> "PythonTool":
-        """Describe a function by its name, docstring and signature, or by the fields given.
+        """Build a tool from a function's name, docstring and signature, or from `spec_fields`.
 
-        Arguments reach it as the types it declares, such as a date or a dataclass.
+        Arguments reach the function as the types it declares, such as a date or a dataclass.
         """
         from pydantic import validate_call
 
-        spec = ToolSpec(function.__name__, inspect.getdoc(function) or "", _parameters(function))
+        description = inspect.getdoc(function) or ""
+        spec = ToolSpec(function.__name__, description, _build_parameter_schema(function))
         return cls(replace(spec, **spec_fields), validate_call(function))
 
     async def call(self, arguments: Json, idempotency_key: str) -> str:
         if KEY_PARAMETER in inspect.signature(self.function).parameters:
             arguments = arguments | {KEY_PARAMETER: idempotency_key}
         call = partial(self.function, **arguments)
-        result = call() if inspect.iscoroutinefunction(self.function) else await _in_thread(call)
+        if inspect.iscoroutinefunction(self.function):
+            result = call()
+        else:
+            result = await _run_in_own_thread(call)
         if inspect.isawaitable(result):
             result = await result
-        return result if isinstance(result, str) else _as_json(result)
+        if isinstance(result, str):
+            return result
+        return _dump_json(result)
 
 
-def _as_json(result: Any) -> str:
+def _dump_json(result: Any) -> str:
     from pydantic_core import to_json
 
     return to_json(result, fallback=str).decode()
 
 
-def _parameters(function: Any) -> Json:
+def _build_parameter_schema(function: Any) -> Json:
+    """Return the JSON Schema of a function's parameters, without the idempotency key."""
     from pydantic import TypeAdapter
 
     schema = TypeAdapter(function).json_schema()
@@ -66,7 +73,7 @@ def _parameters(function: Any) -> Json:
     return schema
 
 
-async def _in_thread(call: Callable[[], Any]) -> Any:
+async def _run_in_own_thread(call: Callable[[], Any]) -> Any:
     # A thread cannot be stopped. In the loop's shared pool, hung tools would block DNS lookups.
     executor = ThreadPoolExecutor(1, thread_name_prefix="sotto-tool")
     try:

@@ -16,8 +16,8 @@ _SECRET_NAME = re.compile("key|token|secret|pass|auth|sig|credential|code", re.I
 _URL_CREDENTIALS = re.compile(r"(?<=://)[^/@\s]+(?=@)")
 
 
-def request_secrets(url: str, headers: Mapping[str, str]) -> set[str]:
-    """Header values, whole and without a scheme such as `Bearer`, and the URL's credentials."""
+def find_request_secrets(url: str, headers: Mapping[str, str]) -> set[str]:
+    """Return a request's secrets: header values, also without `Bearer`, and URL credentials."""
     values = {v.strip() for name, v in headers.items() if name.lower() not in _PUBLIC_HEADERS}
     secrets = values | {value.partition(" ")[2] for value in values}
     try:
@@ -27,17 +27,20 @@ def request_secrets(url: str, headers: Mapping[str, str]) -> set[str]:
     if parts.username is not None:
         user, password = unquote(parts.username), unquote(parts.password or "")
         secrets |= {password or user, base64.b64encode(f"{user}:{password}".encode()).decode()}
-    return secrets | named_secrets(dict(parse_qsl(parts.query)))
+    return secrets | find_named_secrets(dict(parse_qsl(parts.query)))
 
 
-def named_secrets(values: Mapping[str, str]) -> set[str]:
-    """The values, of a query string or an environment, whose names suggest a credential."""
+def find_named_secrets(values: Mapping[str, str]) -> set[str]:
+    """Return the query parameters or environment values whose names suggest a credential."""
     return {value for name, value in values.items() if _SECRET_NAME.search(name)}
 
 
 def redact(text: str, secrets: Collection[str], *, cut_off: bool = False) -> str:
-    """`text` with the secrets masked. Text that was `cut_off` may end in the start of one."""
-    spellings = {s for secret in secrets for s in _spellings(secret)}
+    """Return `text` with the secrets masked.
+
+    Text that was `cut_off` may end in the first part of a secret, so its end is dropped.
+    """
+    spellings = {spelling for secret in secrets for spelling in _list_spellings(secret)}
     for spelling in sorted(spellings, key=len, reverse=True):
         text = text.replace(spelling, MASK)
     if cut_off and spellings:
@@ -46,11 +49,12 @@ def redact(text: str, secrets: Collection[str], *, cut_off: bool = False) -> str
 
 
 def redact_error(message: str, secrets: Collection[str]) -> str:
-    """Also masks the credentials of any URL, such as one in a database driver's exception."""
+    """Mask the secrets, and the credentials of any URL, as in a database driver's exception."""
     return _URL_CREDENTIALS.sub(MASK, redact(message, secrets))
 
 
-def _spellings(secret: str) -> set[str]:
+def _list_spellings(secret: str) -> set[str]:
+    """Return the secret as it would appear in plain text, JSON, HTML and URLs."""
     if len(secret) < MIN_SECRET_LENGTH:
         return set()
     in_json = json.dumps(secret)[1:-1]

@@ -6,6 +6,7 @@ if that works.
 """
 
 import threading
+import weakref
 from contextlib import suppress
 from time import monotonic
 from typing import Any
@@ -30,10 +31,10 @@ class _Probe:
         self._fault: psycopg.Error | None = None
         self._valid_until = float("-inf")
 
-    def known_fault(self) -> psycopg.Error | None:
+    def get_known_fault(self) -> psycopg.Error | None:
         return self._fault if monotonic() < self._valid_until else None
 
-    def fault(self) -> psycopg.Error | None:
+    def find_fault(self) -> psycopg.Error | None:
         with self._lock:
             if monotonic() >= self._valid_until:
                 try:
@@ -53,14 +54,17 @@ class WatchedConnection(psycopg.Connection[Any]):
 
     def wait(self, gen: PQGen[RV], *args: Any, **kwargs: Any) -> RV:
         try:
-            return super().wait(_while_answering(gen), *args, **kwargs)
+            return super().wait(_watch_exchange(gen), *args, **kwargs)
         except ConnectionTimeout:
             self.pgconn.finish()
             raise
 
 
-def _while_answering(exchange: PQGen[RV]) -> PQGen[RV]:
-    """psycopg resumes an exchange when its socket is ready, and with 0 ten times a second."""
+def _watch_exchange(exchange: PQGen[RV]) -> PQGen[RV]:
+    """Pass an exchange through until the server goes silent.
+
+    psycopg resumes an exchange when its socket is ready, and with 0 ten times a second.
+    """
     heard_at = monotonic()
     try:
         awaited = next(exchange)
@@ -68,12 +72,21 @@ def _while_answering(exchange: PQGen[RV]) -> PQGen[RV]:
             if ready := (yield awaited):
                 heard_at = monotonic()
             elif monotonic() - heard_at > SILENCE_SECONDS:
-                if isinstance(_probe.fault(), ConnectionTimeout):  # A refusal is an answer too.
+                if isinstance(
+                    _probe.find_fault(), ConnectionTimeout
+                ):  # A refusal is an answer too.
                     raise ConnectionTimeout("the server has stopped answering")
                 heard_at = monotonic()
             awaited = exchange.send(ready)
     except StopIteration as end:
         return end.value
+
+
+class _ThreadMarker:
+    """Lives exactly as long as the thread that has it in `_thread`."""
+
+
+_thread = threading.local()
 
 
 class DatabaseWrapper(base.DatabaseWrapper):
@@ -85,13 +98,20 @@ class DatabaseWrapper(base.DatabaseWrapper):
         settings_dict["OPTIONS"] = defaults | settings_dict["OPTIONS"] | pooling
         settings_dict["CONN_HEALTH_CHECKS"] = True
         super().__init__(settings_dict, *args, **kwargs)
+        # The pool would never get back the connection of a thread that ends without closing it.
+        marker = vars(_thread).setdefault("marker", _ThreadMarker())
+        weakref.finalize(marker, self._release).atexit = False
+
+    def _release(self) -> None:
+        self.inc_thread_sharing()
+        self.close()
 
     def get_new_connection(self, conn_params: dict[str, Any]) -> Any:
-        fault = _probe.known_fault()
+        fault = _probe.get_known_fault()
         for _ in range(POOL_WAITS):
             if fault:
                 raise psycopg.OperationalError(str(fault))
             with suppress(PoolTimeout):
                 return super().get_new_connection(conn_params)
-            fault = _probe.fault()
+            fault = _probe.find_fault()
         raise PoolTimeout("every connection of this process stayed in use")

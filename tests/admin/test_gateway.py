@@ -6,8 +6,8 @@ import pytest
 from django.contrib.auth.models import Group, Permission, User
 
 from sotto_app.models import ApiKey, Model, Upstream
-from sotto_app.models.fields import seal, unseal
-from sotto_app.services.gateway.keys import create_key
+from sotto_app.models.fields import decrypt_secret, encrypt_secret
+from sotto_app.services.access.keys import create_key
 from tests.support.client import Client
 from tests.support.models import model_that
 
@@ -19,7 +19,9 @@ NO_ROUTES = {"routes-TOTAL_FORMS": 0, "routes-INITIAL_FORMS": 0}
 @pytest.fixture
 def own(db):
     url = "http://127.0.0.1:1/v1"  # never called
-    upstream = Upstream.objects.create(name="own", base_url=url, sealed_api_key=seal(SECRET))
+    upstream = Upstream.objects.create(
+        name="own", base_url=url, sealed_api_key=encrypt_secret(SECRET)
+    )
     Model.objects.create(name="chat").routes.create(upstream=upstream)
     return upstream
 
@@ -87,7 +89,10 @@ def test_an_upstreams_key_is_kept_or_changed_and_never_shown(
     url = f"{AT}/upstream/{own.pk}/change/"
     form = {"name": "own", "base_url": own.base_url, "timeout_seconds": 9, "retries": 1}
     reply = admin_client.post(url, form | changes)
-    assert (reply.status_code, unseal(Upstream.objects.get().sealed_api_key)) == (status, key)
+    assert (reply.status_code, decrypt_secret(Upstream.objects.get().sealed_api_key)) == (
+        status,
+        key,
+    )
     assert not re.search(f"{SECRET}|another-secret|gAAAA", reply.text + admin_client.get(url).text)
 
 
@@ -156,7 +161,9 @@ def test_a_date_is_enough_for_an_expiry(admin_client):
 def test_every_field_of_a_key_that_can_be_set_is_on_its_form(admin_client):
     page = admin_client.get(f"{AT}/apikey/add/").text
     names = [
-        field.name for field in ApiKey._meta.fields if field.editable and not field.auto_created
+        field.name
+        for field in ApiKey._meta.fields
+        if field.editable and not field.auto_created and not field.is_relation
     ]
     assert [name for name in names if f'name="{name}' not in page] == []
 
@@ -177,3 +184,26 @@ def test_only_a_superuser_makes_another_or_sets_ones_password(allowed, admin_use
     assert client.get(f"/admin/auth/user/{admin_user.pk}/password/").status_code == 404
     assert client.post(f"/admin/auth/user/{me.pk}/change/", form).status_code == 302
     assert User.objects.filter(is_superuser=True).get() == admin_user
+
+
+def test_the_only_superuser_stays_one(admin_client, admin_user):
+    at = f"/admin/auth/user/{admin_user.pk}"
+    flags = dict.fromkeys(("is_active", "is_staff", "is_superuser"), "on")
+    for dropped in flags:
+        form = {name: "on" for name in flags if name != dropped} | {"username": "admin"}
+        assert "only superuser" in admin_client.post(f"{at}/change/", form).text
+    assert "only superuser" in admin_client.post(f"{at}/delete/", {"post": "yes"}).text
+    User.objects.create_superuser("second")
+    assert admin_client.post(f"{at}/change/", form).status_code == 302
+
+
+def test_the_list_of_users_shows_who_is_active(admin_client):
+    assert "column-is_active" in admin_client.get("/admin/auth/user/").text
+
+
+def test_a_key_that_would_not_work_is_refused_or_warned_of(admin_client, own):
+    past = admin_client.post(f"{AT}/apikey/add/", {"name": "k", "expires_at_0": "2020-01-31"})
+    assert "in the past" in past.text and not ApiKey.objects.exists()
+    form = {"name": "k", "allowed_models": "chat, gtp-5", "monthly_budget": 5}
+    page = admin_client.post(f"{AT}/apikey/add/", form).text
+    assert "no model that matches gtp-5." in page and "it is refused chat." in page

@@ -3,9 +3,8 @@ from django.contrib.admin.models import LogEntry
 from django.contrib.auth.models import Permission
 
 from sotto_app.models import McpServer, Memory, Model, Tool
-from sotto_app.models.fields import unseal
-from sotto_app.services.tools.health import check_tools
-from sotto_app.services.tools.registration import register_declared
+from sotto_app.models.fields import decrypt_secret
+from sotto_app.services.tools.registration import check_tools, register_declared
 from tests.support.tools import add_tool, mcp_over_http, results
 from tests.support.upstream import Raw, Say, call
 
@@ -110,7 +109,7 @@ def test_an_mcp_server_is_added_and_a_tool_chosen_tried_and_used(
         page.get_by_text("Tools listed: 6. New: 6.").wait_for()
         assert Tool.objects.get(source_name="fail").name == "shop_fail"
         assert sotto.chat(server_tools=["math_add"]).status == 400
-        page.locator("tr", has_text="math_add").locator("[name$=-enabled]").check()
+        page.locator("tr", has_text="math_add").locator("[type=checkbox][name$=-enabled]").check()
         page.click("[name=_continue]")
         page.get_by_text("was changed successfully").wait_for()
         page.get_by_text("List its tools again").click()
@@ -137,7 +136,7 @@ def test_memory_is_turned_on_and_given_to_a_model_in_one_step(admin_client, serv
     form = {"url": upstream.origin, "models": [model.pk]}
     page = admin_client.post(MEMORY, form | {"api_key": SECRET}, follow=True).text
     assert "The Stigmem node answers." in page and SECRET not in page
-    assert (model.tools.count(), unseal(Memory.objects.get().sealed_api_key)) == (5, SECRET)
+    assert (model.tools.count(), decrypt_secret(Memory.objects.get().sealed_api_key)) == (5, SECRET)
     assert "not sent to a new URL" in admin_client.post(MEMORY, form | {"url": upstream.url}).text
     admin_client.post(MEMORY, {"url": ""})
     assert (model.tools.count(), Tool.objects.filter(withdrawn=False).count()) == (0, 0)
@@ -159,3 +158,16 @@ def test_a_command_can_be_neither_added_nor_changed_in_the_admin(admin_client, u
     edit = counts | {"name": "other", "url": upstream.url}
     assert admin_client.post(f"{SERVERS}{declared.pk}/change/", edit).status_code == 302
     assert McpServer.objects.values_list("name", "url").get() == ("files", "")
+
+
+@pytest.mark.parametrize("on_servers_page", [True, False])
+def test_a_stale_page_saves_only_the_switches_that_were_moved(admin_page, server, on_servers_page):
+    shop = McpServer.objects.create(name="shop", url="http://127.0.0.1:1/mcp")
+    tool = Tool.objects.create(name="pay", kind="mcp", server=shop, retry_safe=True)
+    path = f"{SERVERS}{shop.pk}" if on_servers_page else f"{TOOLS}{tool.pk}"
+    admin_page.goto(f"{server}{path}/change/")
+    Tool.objects.update(needs_approval=True)
+    admin_page.locator("[type=checkbox][name$=retry_safe]").first.uncheck()
+    admin_page.click("[name=_save]")
+    admin_page.get_by_text("was changed successfully").wait_for()
+    assert Tool.objects.values_list("needs_approval", "retry_safe").get() == (True, False)

@@ -4,8 +4,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from sotto_app.core.incoming.answer_limit import AnswerLimit
-from sotto_app.core.incoming.tags import TagSplitter, starts_inside_block
+from sotto_app.core.reader import AnswerLimit
+from sotto_app.core.tags import PrefillEcho, TagSplitter, starts_inside_block
+
+ANALYSIS, FINAL = "<|channel|>analysis<|message|>", "<|channel|>final<|message|>"
 
 
 def split(chunks, cut_off=False, **options):
@@ -31,6 +33,15 @@ def cut(text, places):
         ("<think>never closed </thi", "never closed </thi", ""),
         ("<think>not `</think>` yet</think>b", "not `</think>` yet", "b"),
         ("<think>a </thinking> b</think>c", "a </thinking> b", "c"),
+        ("[THINK]a[/THINK]b [THINK] c", "a", "b [THINK] c"),
+        ("[1, 2]", "", "[1, 2]"),
+        ("◁think▷a◁/think▷b", "a", "b"),
+        ("<|channel>thought\na<channel|>b", "a", "b"),
+        ("<|START_THINKING|>a<|END_THINKING|><|START_RESPONSE|>b<|END_RESPONSE|>", "a", "b"),
+        (f"{ANALYSIS}a<|end|><|start|>assistant{FINAL}b <|return|>", "a", "b "),
+        (f"{ANALYSIS}a<|end|><|start|>assistant{ANALYSIS}b<|end|>{FINAL}c <", "a\n\nb", "c <"),
+        (f"{FINAL}b", "", "b"),
+        (f"It follows {FINAL} here.", "", f"It follows {FINAL} here."),
         ("  no tags < at all", "", "  no tags < at all"),
         ("<thin", "", "<thin"),
         ("<table><tr>", "", "<table><tr>"),
@@ -115,3 +126,15 @@ def test_any_chunking_meets_a_stop_sequence_at_the_same_place(text, places, stop
 def test_any_chunking_is_cut_after_the_same_token(places):
     said, finish = limited(cut("One, two three four five six", places), (), 4)
     assert (said.rstrip(), finish) == ("One, two three", "length")
+
+
+@settings(derandomize=True, max_examples=200, deadline=None)
+@given(
+    st.sampled_from(["", "<thinking>\nSo.", "<thinking>\nSo.\n"]),
+    st.text("<thinkg>\n a"),
+    st.lists(st.integers(0, 60), max_size=8),
+)
+def test_a_repeated_prefill_is_removed_however_the_reply_is_cut(repeated, rest, places):
+    echo = PrefillEcho("<thinking>\nSo.\n")
+    text = "".join(map(echo.feed, cut(repeated + rest, places))) + echo.close()
+    assert text == (repeated + rest).removeprefix("<thinking>\nSo.").rstrip()

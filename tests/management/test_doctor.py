@@ -6,8 +6,8 @@ from django.core.management import CommandError, call_command
 from django.db import connection
 from django.db.migrations.recorder import MigrationRecorder
 
-from sotto_app.models import Model, Route, Run, Tool, Upstream
-from sotto_app.services.workers import health
+from sotto_app.models import ApiKey, Model, Route, Run, Team, Tool, Upstream
+from sotto_app.services.worker import heartbeat
 from tests.support.environment import free_port
 from tests.support.models import model_that
 from tests.support.upstream import UPSTREAM_KEY, Raw, Say, refuse
@@ -40,11 +40,29 @@ def verdicts(text):
 
 
 def test_a_sound_installation_passes_and_spends_no_token(doctor, upstream):
-    health.beat("worker", 0)
+    heartbeat.record_beat("worker", 0)
     text, passed = doctor()
     subjects = ["Database", "Broker", "Workers", "Upstream (default)", "Tools", "Matcher"]
     assert passed and [levels(text)[subject] for subject in subjects] == ["ok"] * 6
     assert [(seen.method, seen.path) for seen in upstream.seen] == [("GET", "/v1/models")]
+
+
+def test_models_that_a_budget_would_refuse_are_named(doctor):
+    Model.objects.create(name="unpriced")
+    Model.objects.create(name="free", input_price=0)
+    assert levels(doctor()[0])["Prices"] == "ok"
+    ApiKey.objects.create(name="shop", monthly_budget=5)
+    text, passed = doctor()
+    assert passed and levels(text)["Prices"] == "warning"
+    assert "refused unpriced, llama3.1:latest: no price" in text
+
+
+def test_models_that_a_teams_budget_would_refuse_are_named(doctor):
+    Model.objects.create(name="unpriced")
+    ApiKey.objects.create(name="shop", team=Team.objects.create(name="Sales", monthly_budget=5))
+    text, _ = doctor()
+    assert levels(text)["Prices"] == "warning"
+    assert "refused unpriced, llama3.1:latest: no price" in text
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ import pytest
 from django.core.management import CommandError, call_command
 
 from sotto_app.models import ApiKey
-from sotto_app.models.fields import seal, unseal
+from sotto_app.models.fields import decrypt_secret, encrypt_secret
 from tests.support.browser import post_sign_in
 from tests.support.client import Client
 from tests.support.docs import example
@@ -19,9 +19,13 @@ TEXT = "An okapi \0 \ud83d"
 
 
 def follow(site, step):
-    script = f'sotto() {{ {shlex.join(site.command)} "$@"; }}\n{example("backups.md", step)}'
+    run_script(site, example("backups.md", step))
+
+
+def run_script(site, commands):
+    script = f'sotto() {{ {shlex.join(site.command)} "$@"; }}\n{commands}'
     options = {"cwd": site.folder, "env": clean_environment(**site.variables), "text": True}
-    done = subprocess.run(["bash", "-ec", script], capture_output=True, **options)
+    done = subprocess.run(["bash", "-ec", script], capture_output=True, umask=0o022, **options)
     assert done.returncode == 0, done.stderr
 
 
@@ -46,6 +50,9 @@ def test_data_survives_a_restore_a_move_to_postgres_and_a_restore_there(site, up
     follow(site, "pg_dump")
     site.variables["DATABASE_URL"] = postgres.new_database()
     follow(site, "pg_restore")
+    run_script(site, "sotto runs export runs.jsonl; sotto runs export > piped.jsonl")
+    for name in ("backup.sqlite3", "sotto.jsonl", "sotto.dump", "runs.jsonl", "piped.jsonl"):
+        assert (site.folder / name).stat().st_mode & 0o777 == 0o600, name
 
     server = site.serve("--no-worker", SOTTO_ADMIN_PASSWORD="")
     shop = Client(server.url, key)
@@ -60,11 +67,11 @@ def test_data_survives_a_restore_a_move_to_postgres_and_a_restore_there(site, up
 
 
 def test_after_reencrypting_the_earlier_key_can_be_dropped(db, settings):
-    key = ApiKey.objects.create(name="shop", sealed_webhook_secret=seal("a secret"))
+    key = ApiKey.objects.create(name="shop", sealed_webhook_secret=encrypt_secret("a secret"))
     earlier, settings.SECRET_KEY = settings.SECRET_KEY, "a new key"
     with pytest.raises(CommandError, match=f"No key opens the secret of API key {key.pk}"):
         call_command("reencrypt")
     settings.SECRET_KEY_FALLBACKS = [earlier]
     call_command("reencrypt")
     settings.SECRET_KEY_FALLBACKS = []
-    assert unseal(ApiKey.objects.get().sealed_webhook_secret) == "a secret"
+    assert decrypt_secret(ApiKey.objects.get().sealed_webhook_secret) == "a secret"

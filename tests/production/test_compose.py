@@ -27,17 +27,23 @@ SECRETS = {
 }
 
 
-def compose_config(folder, variables):
+def compose_config(folder, variables, *arguments):
     program = shutil.which("docker-compose") or missing("docker-compose")
     shutil.copy(ROOT / "docker-compose.yml", folder)
     (folder / ".env").write_text("".join(f"{name}={value}\n" for name, value in variables.items()))
     options = {"cwd": folder, "env": clean_environment(), "capture_output": True, "text": True}
-    return subprocess.run([program, "config"], **options)
+    return subprocess.run([program, *arguments, "config"], **options)
 
 
 def test_no_secret_has_a_default(tmp_path):
     assert "in .env" in compose_config(tmp_path, {}).stderr
     assert all(f"${{{name}:?" in (ROOT / "docker-compose.yml").read_text() for name in SECRETS)
+
+
+def test_the_scripts_file_relaxes_only_the_services_that_run_scripts(tmp_path):
+    files = ["-f", "docker-compose.yml", "-f", ROOT / "docker-compose.scripts.yml"]
+    services = yaml.safe_load(compose_config(tmp_path, SECRETS, *files).stdout)["services"]
+    assert {name for name in services if "security_opt" in services[name]} == {"web", "worker"}
 
 
 def start_nginx(site, sotto_port):
@@ -88,6 +94,7 @@ def stack(site, postgres, redis_server, upstream):
 def test_the_stack_serves_behind_nginx_with_tls(stack, upstream):
     client = Client(stack.url, KEY)
     client.headers["Host"] = HOST
+    assert client.get("/v1/models", headers={"Host": "web:8088"}).status_code == 200
 
     assert post_sign_in(client, Origin=f"https://{HOST}").status_code == 302
     assert all(cookie.secure for cookie in client.cookies.jar)

@@ -113,9 +113,9 @@ def test_redis_stops_and_returns_under_load(cluster):
     with Traffic([cluster.url]) as traffic:
         cluster.redis.stop()
         traffic.flows()
-        assert readiness(cluster) == 503
+        assert readiness(cluster) == 200 and cluster.client.get("/ready").json()["degraded"]
         cluster.redis.start()
-        eventually(lambda: readiness(cluster) == 200)
+        eventually(lambda: not cluster.client.get("/ready").json()["degraded"])
         traffic.flows()
     assert {record.status for record in traffic.records} == {200}
     assert traffic.discrepancies(cluster.client) == []

@@ -4,7 +4,7 @@ from django.test import Client as Browser
 from django.utils import timezone
 
 from sotto_app.models import Replay, Reply
-from sotto_app.services.operations import housekeeping
+from sotto_app.services.operations import retention
 from sotto_app.services.review import indexing
 from tests.support.client import user
 from tests.support.responses import respond, retrieve
@@ -24,7 +24,7 @@ def tables_with_the_secret():
 
 def an_hour_passes():
     Replay.objects.update(expires_at=timezone.now())
-    housekeeping.tidy()
+    retention.delete_expired()
 
 
 @pytest.fixture
@@ -110,8 +110,10 @@ def test_a_background_response_can_be_collected_for_an_hour(private, worker):
 def test_a_repeated_request_gets_the_first_reply(private, upstream):
     private.headers["Idempotency-Key"] = "once"
     assert [respond(private, SECRET).text for _ in range(2)] == [f"An {SECRET}."] * 2
-    assert len(upstream.seen) == 1
     assert tables_with_the_secret() == []
+    an_hour_passes()
+    assert respond(private, SECRET).status == 410
+    assert len(upstream.seen) == 1
 
 
 def test_a_response_cannot_be_continued_by_its_id(private):

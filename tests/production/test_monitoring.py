@@ -7,7 +7,7 @@ from django.core.management import CommandError, call_command
 from django.db import OperationalError
 from prometheus_client.parser import text_string_to_metric_families
 
-from sotto_app.services.operations import totals
+from sotto_app.services.platform import database, metrics
 from sotto_site.logs import Formatter
 from tests.support.environment import eventually
 from tests.support.upstream import PROMPT_TOKENS, Say, refuse
@@ -45,21 +45,22 @@ def test_counts_survive_a_time_when_they_cannot_be_stored(transactional_db, monk
         raise OperationalError
 
     with monkeypatch.context() as patch:
-        patch.setattr(totals, "insert", fail)
-        totals.add([(("requests", "418"), 2)])
-        totals.flush()
-    assert totals.read()["requests", "418"] == 2
+        patch.setattr(database, "insert_rows", fail)
+        metrics.add_totals([(("requests", "418"), 2)])
+        metrics.flush_totals()
+    assert metrics.read_totals()["requests", "418"] == 2
 
 
-def test_ready_follows_the_broker(sotto, settings, redis_server):
+def test_without_its_broker_sotto_is_ready_but_degraded(sotto, settings, redis_server):
     settings.REDIS_URL = redis_server.url
-    assert sotto.get("/ready").json() == {"ok": True, "database": True, "broker": True}
+    healthy = {"ok": True, "degraded": False, "database": True, "broker": True}
+    assert sotto.get("/ready").json() == healthy
     redis_server.stop()
-    refused = sotto.get("/ready")
-    assert (refused.status_code, refused.json()["broker"]) == (503, False)
-    assert sotto.get("/health").status_code == 200
+    reply = sotto.get("/ready")
+    assert (reply.status_code, reply.json()) == (200, healthy | {"degraded": True, "broker": False})
+    assert sotto.get("/health").status_code == sotto.chat().status == 200
     redis_server.start()
-    eventually(lambda: sotto.get("/ready").status_code == 200)
+    eventually(lambda: sotto.get("/ready").json() == healthy)
 
 
 @pytest.mark.parametrize("as_json", [True, False])

@@ -12,9 +12,10 @@ from drf_spectacular.drainage import GENERATOR_STATS
 from drf_spectacular.generators import SchemaGenerator
 from drf_spectacular.validation import validate_schema
 
+from sotto_app.admin.gateway import users
 from sotto_app.models import SignInAttempt
-from sotto_app.services.operations import sign_in
 from tests.support.browser import post_sign_in
+from tests.support.client import user
 from tests.support.servers import PASSWORD
 
 
@@ -60,17 +61,19 @@ def test_a_stranger_at_the_same_address_does_not_lock_out_a_known_browser(visito
 
 
 def test_one_address_cannot_try_name_after_name(db):
-    assert [sign_in.may_try(f"name {n}", "here") for n in range(21)] == [True] * 20 + [False]
+    assert [users.admit_attempt(f"name {n}", "here") for n in range(21)] == [True] * 20 + [False]
 
 
 def test_after_guesses_from_many_addresses_only_a_known_browser_may_try(db):
-    assert [sign_in.may_try("admin", f"address {n}") for n in range(21)] == [True] * 20 + [False]
-    assert sign_in.may_try("admin", "a browser", is_known=True)
+    assert [users.admit_attempt("admin", f"address {n}") for n in range(21)] == [True] * 20 + [
+        False
+    ]
+    assert users.admit_attempt("admin", "a browser", is_known=True)
 
 
 def test_addresses_in_one_ipv6_network_count_as_one():
-    assert sign_in.source_of("2001:db8::1") == sign_in.source_of("2001:db8::2")
-    assert sign_in.source_of("::ffff:203.0.113.1") == "203.0.113.1"
+    assert users.group_address("2001:db8::1") == users.group_address("2001:db8::2")
+    assert users.group_address("::ffff:203.0.113.1") == "203.0.113.1"
 
 
 @pytest.mark.parametrize("scheme", ["http", "https"])
@@ -140,9 +143,14 @@ def test_unstorable_text_in_any_field_of_the_api_is_never_a_500(sotto, upstream)
         "/api/tools/": {"url": upstream.url},
         "/api/skills/": {"description": "Tidying up.", "body": "Be neat."},
         "/api/skills/match/": {"text": "Hello"},
+        "/api/test-sets/": {},
+        "/api/cases/": {"test_set": "sums", "messages": [user("Sum?")], "expected": "4"},
+        "/api/evaluations/": {"test_set": "sums", "models": ["scripted"]},
         f"{run}/feedback/": {"score": 3},
         f"{run}/fork/": {"position": 0},
     }
+    sotto.post("/api/test-sets/", json={"name": "sums"}).raise_for_status()
+    sotto.post("/api/cases/", json=sound["/api/cases/"]).raise_for_status()
     described, names = sotto.get("/api/schema/?format=json").json(), count()
     for path, body in sound.items():
         post = described["paths"][path.replace(run, "/api/runs/{id}")]["post"]

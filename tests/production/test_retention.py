@@ -17,12 +17,11 @@ from sotto_app.models import (
     StoredStep,
     TestSet,
 )
-from sotto_app.services.evaluations.sets import save_run
-from sotto_app.services.evaluations.starting import Design, start
-from sotto_app.services.evaluations.variants import combine
-from sotto_app.services.operations import housekeeping
+from sotto_app.services.evaluations.cases import save_run
+from sotto_app.services.evaluations.trials import Design, combine_variants, start_evaluation
+from sotto_app.services.operations import retention
 from sotto_app.services.review import indexing
-from sotto_app.services.runs.storage import plans, retention
+from sotto_app.services.traces import serialization
 from tests.support.client import user
 from tests.support.environment import eventually
 from tests.support.runs import queue
@@ -61,7 +60,7 @@ def test_a_message_goes_only_when_no_run_reaches_it(sotto):
     second = sotto.chat(history).run_id
     age(40, id=first.run_id)
     prune("--days", "30")
-    assert plans.messages_of(Run.objects.get(id=second)) == history
+    assert serialization.load_messages(Run.objects.get(id=second)) == history
     prune("--days", "0")
     assert [model.objects.count() for model in (StoredMessage, Setup, StoredStep)] == [0, 0, 0]
 
@@ -84,7 +83,7 @@ def test_pruning_costs_no_request_that_reuses_the_messages_being_deleted(sotto):
 
     def keep_pruning():
         while len(done) < 40:
-            retention.delete(retention.older_than(0))
+            retention.delete_runs(retention.find_expired_runs(0))
         connection.close()
 
     pruner = threading.Thread(target=keep_pruning)
@@ -97,10 +96,10 @@ def test_pruning_costs_no_request_that_reuses_the_messages_being_deleted(sotto):
 def test_the_setting_prunes_without_a_command(sotto, settings):
     sotto.chat()
     age(40)
-    housekeeping.tidy()
+    retention.delete_expired()
     assert stored()
     settings.SOTTO_RETENTION_DAYS = 30
-    housekeeping.tidy()
+    retention.delete_expired()
     assert not stored()
 
 
@@ -137,7 +136,7 @@ def test_erasing_an_end_user_takes_their_text_from_forks_cases_and_evaluations(
     ann, bob = shop.chat("A quagga", user="ann").run_id, shop.chat("An okapi", user="bob").run_id
     sotto.post(f"/api/runs/{ann}/fork/", json={"position": 0}).raise_for_status()
     cases = [save_run(Run.objects.get(id=each)) for each in (ann, bob)]
-    evaluation = start(Design("saved", cases, combine(["scripted"])))
+    evaluation = start_evaluation(Design("saved", cases, combine_variants(["scripted"])))
     eventually(lambda: Evaluation.objects.filter(status="completed").exists())
     assert shop.post("/api/runs/forget/", json={"end_user": "ann"}).json() == {"deleted": 1}
     call_command(
@@ -148,3 +147,11 @@ def test_erasing_an_end_user_takes_their_text_from_forks_cases_and_evaluations(
     assert (
         admin_client.get(f"/admin/sotto_app/evaluation/{evaluation.pk}/change/").status_code == 200
     )
+
+
+@pytest.mark.parametrize("names", [("x" * 300 + "ann", "x" * 300 + "bob"), ("a\0", "a\ud800")])
+def test_end_users_whose_names_cannot_be_stored_whole_stay_apart(sotto, names):
+    erased, kept = (sotto.chat(user=name).run_id for name in names)
+    assert Run.objects.get(id=erased).end_user != Run.objects.get(id=kept).end_user
+    assert prune("--end-user", names[0]) == "Deleted 1 run."
+    assert stored() == {kept}

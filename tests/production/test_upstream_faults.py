@@ -2,7 +2,7 @@ import threading
 
 import pytest
 
-from sotto_app.api.openai import handler
+from sotto_app.api.v1 import handler
 from tests.support.client import user
 from tests.support.tools import add_tool
 from tests.support.upstream import Raw, Say, call
@@ -20,7 +20,7 @@ def test_an_upstreams_fault_fails_its_own_run_and_no_other(
     sotto, upstream, configure, monkeypatch, fault
 ):
     monkeypatch.setattr(
-        "sotto_app.services.gateway.upstreams._retries.next_target", first_target_once
+        "sotto_app.services.routing.upstreams._retries.next_target", first_target_once
     )
     reply, status = FAULTS[fault]
     configure(UPSTREAM_TIMEOUT_SECONDS=0.3 if status == 504 else 60)

@@ -53,3 +53,22 @@ def test_json_comes_with_reasoning_beside_it(ask):
     answer = ask("What is France's capital?", response_format=form, reasoning_effort="minimal")
     assert json.loads(answer.content).keys() == {"city"}
     assert answer.reasoning.strip()
+
+
+def test_llamacpp_s_own_messages_api_serves_as_an_upstream(ask, sotto):
+    sotto.post("/api/models/", json={"name": "smol", "profile": {"api": "messages"}})
+    answer = ask(QUESTIONS[0], thinking={"mode": "staged", "effort": "minimal"}, max_tokens=20)
+    assert answer.reasoning.strip() and answer.content.strip(), answer
+    steps = sotto.get(f"/api/runs/{answer.run_id}/").json()["steps"]
+    calls = [step["data"] for step in steps if step["type"] == "model_call"]
+    assert [data.get("estimated") for data in calls] == [None, None]
+    assert sotto.get("/api/models/smol/").json()["profile"] == {"api": "messages"}
+
+
+def test_a_prefill_makes_a_model_think_that_ignores_the_tags(ask):
+    ask("Hello.", max_tokens=40)  # Its reply shows that the server is llama.cpp.
+    answer = ask(
+        "What is 6 times 7? Give only the answer.", reasoning_effort="minimal", max_tokens=40
+    )
+    assert answer.reasoning.strip() and answer.content.strip(), answer
+    assert not answer.reasoning.startswith("<thinking>")  # The server may repeat the prefill.

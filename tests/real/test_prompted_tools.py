@@ -5,7 +5,7 @@ import json
 import pytest
 
 from sotto_app.models import Model
-from sotto_app.services.checks.models import Fit, check_model
+from sotto_app.services.operations.model_check import Fit, check_model
 from tests.support.client import user
 
 pytestmark = pytest.mark.shared

@@ -46,10 +46,12 @@ def responses_rig(harness, streamed):
 
 @pytest.mark.parametrize("way", ["chat", "responses", "streamed responses"])
 def test_every_provider_case_passes(harness, sotto, configure, monkeypatch, way):
-    cases, port = importlib.import_module("cases_open").CASES, free_port()
+    cases, port = list(importlib.import_module("cases_open").CASES), free_port()
+    if way == "chat":  # These ask for what only chat completions has, such as its finish reasons.
+        cases += importlib.import_module("cases_open_2").CASES
     rig = harness.Rig if way == "chat" else responses_rig(harness, streamed=way != "responses")
     upstream, failures = harness.Upstream(), {}
-    monkeypatch.setattr("sotto_app.runtime.retries.LONGEST_WAIT_SECONDS", 0.01)
+    monkeypatch.setattr("sotto_app.services.routing.upstreams.MAX_WAIT_SECONDS", 0.01)
     configure(
         UPSTREAM_BASE_URL=f"http://127.0.0.1:{port}/v1", UPSTREAM_API_KEY=harness.UPSTREAM_KEY
     )
@@ -70,4 +72,4 @@ def test_every_provider_case_passes(harness, sotto, configure, monkeypatch, way)
             asyncio.run(run(case))
         except harness.Mismatch as error:
             failures[case.name] = str(error)
-    assert (len(cases), failures) == (20, {})
+    assert (len(cases), failures) == (31 if way == "chat" else 20, {})

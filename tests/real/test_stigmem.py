@@ -10,8 +10,8 @@ from dataclasses import replace
 import pytest
 
 from sotto_app.tools.running import run_tool
-from sotto_app.tools.stigmem.node import StigmemNode
-from sotto_app.tools.stigmem.tools import stigmem_tools
+from sotto_app.tools.stigmem_node import StigmemNode
+from sotto_app.tools.stigmem_tools import build_stigmem_tools
 from tests.support.environment import SHARED, eventually, free_port
 from tests.support.servers import Process
 
@@ -71,7 +71,7 @@ class Memory:
     """The tools as a model calls them, on an entity that no other test uses."""
 
     def __init__(self, node):
-        self.tools = {tool.spec.name: tool for tool in stigmem_tools(node)}
+        self.tools = build_stigmem_tools(node)
         self.entity = f"user:{uuid.uuid4()}"
 
     def call(self, name, **arguments):

@@ -1,84 +1,125 @@
-"""Record a release, for the tests of later ones: `python -m tests.releases.record`.
+"""Record what the tests in this folder compare with.
 
-It rewrites names.txt, and writes this version's small database with what the API said of it.
+python -m tests.releases.record wire [SCENARIO...]   # the bytes that this working tree sends
+python -m tests.releases.record release              # its names, examples and databases
 """
 
+import argparse
+import difflib
 import gzip
 import json
 import os
+import re
 import sqlite3
+import subprocess
 from contextlib import closing
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import django
 
-import sotto_app
-from tests.support.client import Client, user
-from tests.support.servers import Site
-from tests.support.tools import add_tool
-from tests.support.upstream import Raw, Say, Upstream, call
-
-HERE = Path(__file__).parent
-SECRET_KEY = "the-key-of-the-recorded-databases-which-guards-nothing"
-LISTS = ("runs", "skills", "tools", "upstreams", "models", "keys")
-
-
-def script(body):
-    if not body:
-        return Raw(b"Shipped on Monday \0")
-    if body.get("tools") and body["messages"][-1]["role"] == "user":
-        name = body["tools"][0]["function"]["name"]
-        return Say(reasoning_content="I need the tool.", tool_calls=[call(name)])
-    return Say("It has shipped.", reasoning_content="Now I know.")
+from sotto_app import __version__
+from tests.releases import database, manual
+from tests.releases.checkout import HERE, Checkout
+from tests.releases.database_contents import Contents
+from tests.releases.wire import read_recording, serve_scenarios, write_recording
+from tests.releases.wire_scenarios import SCENARIOS
+from tests.support.client import Client
+from tests.support.databases import Postgres
+from tests.support.upstream import Upstream
 
 
-def fill(site, server, upstream):
-    """Something of every kind that users store. Returns what a later test must know."""
-
-    def post(path, **fields):
-        return server.client.post(f"/api/{path}/", json=fields).raise_for_status().json()
-
-    post("skills", name="orders", description="Questions on orders", body="Be brief.")
-    server.client.patch("/api/skills/orders/", json={"body": "Be kind."}).raise_for_status()
-    post("upstreams", name="hosted", base_url="https://models.example/v1", api_key="a-stored-key")
-    post("models", name="support", routes=[{"upstream": "hosted"}], input_price=1, output_price=2)
-    add_tool(server.client, upstream, "look", read_only=True)
-    add_tool(server.client, upstream, "refund", needs_approval=True)
-    key = post("keys", name="shop")["key"]
-    shop, messages = Client(server.url, key), [user("Where is my teapot?")]
-    first = shop.chat(messages, skills=["orders"], server_tools=["look"])
-    post(f"runs/{first.run_id}/feedback", score=5, note="Quick.")
-    messages += [first.message, user("Thank you.")]
-    shop.chat(messages, stream=True, metadata={"plan": "pro"})
-    paused = shop.chat("Refund it.", server_tools=["refund"])
-    response = shop.post("/v1/responses", json={"model": "scripted", "input": "Hello"}).json()
-    (site.folder / "cases.csv").write_text("input,expected\nHas it shipped?,shipped\n")
-    site.run("eval", "cases.csv", "--model", "scripted", "--effort", "low").check_returncode()
-    said = {name: server.client.get(f"/api/{name}/").json()["results"] for name in LISTS}
-    return {"key": key, "paused": paused.run_id, "response": response, "said": said}
+def record_wire(checkout, folder, names):
+    """Record the named scenarios, or all of them, and print what has changed."""
+    recorded = read_recording()
+    transcripts = {name: recorded[name] for name in SCENARIOS if name in recorded}
+    with serve_scenarios(checkout, folder) as play:
+        for name in names or SCENARIOS:
+            transcripts[name] = play(SCENARIOS[name])
+            before, after = recorded.get(name, "").split("\n"), transcripts[name].split("\n")
+            for line in difflib.unified_diff(before, after, name, name, n=1, lineterm=""):
+                print(line)
+    write_recording(transcripts)
 
 
-def record_database(folder):
-    site, upstream = Site(folder), Upstream()
-    (folder / "skills").mkdir()
-    site.variables |= {"SECRET_KEY": SECRET_KEY, "UPSTREAM_BASE_URL": upstream.url}
-    upstream.script = script
-    with closing(site):
-        known = fill(site, site.serve("--no-worker"), upstream)
-    with closing(sqlite3.connect(folder / "data" / "sotto.sqlite3")) as database:
-        database.execute("VACUUM INTO ?", [str(folder / "copy")])
-    version = sotto_app.__version__
-    (HERE / f"{version}.sqlite3.gz").write_bytes(gzip.compress((folder / "copy").read_bytes()))
-    (HERE / f"{version}.json").write_text(json.dumps(known, separators=(",", ":")) + "\n")
+def record_release(folder):
+    """Record this working tree as the release whose version it has."""
+    os.environ.update(DJANGO_SETTINGS_MODULE="sotto_site.settings", SOTTO_DATA_DIR=str(folder))
+    django.setup()
+    (HERE / __version__).mkdir(exist_ok=True)
+    manual.record_names(__version__)
+    manual.record_examples(__version__)
+    record_database(folder)
+    with closing(Postgres()) as postgres:
+        record_database(folder, postgres)
+
+
+def record_database(folder, postgres=None):
+    """Fill a database and save it. Then save what the release says when it serves that copy."""
+    version, upstream = __version__, Upstream()
+    vendor = "postgresql" if postgres else "sqlite"
+
+    def save(extension, data):
+        (HERE / version / f"{vendor}.{extension}.gz").write_bytes(gzip.compress(data, mtime=0))
+
+    def make_site(name):
+        (folder / vendor / name).mkdir(parents=True)
+        return closing(database.make_site(folder / vendor / name, upstream))
+
+    with make_site("filled") as site:
+        if postgres:
+            site.variables["DATABASE_URL"] = postgres.new_database()
+        contents = Contents(site, upstream)
+        known = contents.fill()
+    empty = database.list_empty_tables(site)
+    assert not empty, f"Add a row to these tables in database_contents.py: {empty}"
+    origins = (upstream.origin, contents.mcp_origin)
+    if postgres:
+        save("sql", dump_postgres(postgres, site.variables["DATABASE_URL"], origins))
+    else:
+        save("db", dump_sqlite(site.folder, origins))
+
+    with make_site("served") as site:
+        database.load_database(version, site, upstream.origin, postgres)
+        server = database.serve_recovered(site)
+        clients = {name: Client(server.url, key["key"]) for name, key in known["keys"].items()}
+        clients["admin"] = server.client
+        known["counters"] = database.read_counters(server.client)
+        for request in known["requests"]:
+            request["reply"] = database.read_reply(clients, request)
+        known["exports"] = {name: database.export_runs(site, name) for name in ("jsonl", "chat")}
+    save("json", json.dumps(known).replace(upstream.origin, database.ORIGIN).encode())
+    upstream.stop()
+
+
+def dump_postgres(postgres, url, origins):
+    command = [postgres.bin / "pg_dump", "--no-owner", "--inserts", url]
+    dump = subprocess.run(command, check=True, capture_output=True).stdout.decode()
+    for origin in origins:
+        dump = dump.replace(origin, database.ORIGIN)
+    return re.sub(r"^\\(un)?restrict .*$", "", dump, flags=re.M).encode()  # Only psql reads these.
+
+
+def dump_sqlite(folder, origins):
+    with closing(sqlite3.connect(folder / "data/sotto.sqlite3")) as connection:
+        for origin in origins:
+            database.replace_in_sqlite(connection, origin, database.ORIGIN)
+        connection.execute("VACUUM INTO ?", [str(folder / "copy")])
+    return (folder / "copy").read_bytes()
+
+
+def main():
+    parser = argparse.ArgumentParser(description="Record what the release tests compare with.")
+    commands = parser.add_subparsers(dest="command", required=True)
+    commands.add_parser("wire").add_argument("scenarios", nargs="*")
+    commands.add_parser("release")
+    arguments = parser.parse_args()
+    with TemporaryDirectory() as scratch:
+        if arguments.command == "wire":
+            record_wire(Checkout(), Path(scratch), arguments.scenarios)
+        else:
+            record_release(Path(scratch))
 
 
 if __name__ == "__main__":
-    os.environ["DJANGO_SETTINGS_MODULE"] = "tests.settings"
-    django.setup()
-    from tests.releases.names import SNAPSHOT, public_names
-
-    SNAPSHOT.write_text("\n".join(public_names()) + "\n")
-    if not (HERE / f"{sotto_app.__version__}.json").exists():  # A release's record never changes.
-        with TemporaryDirectory() as scratch:
-            record_database(Path(scratch))
+    main()

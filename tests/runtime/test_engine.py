@@ -169,3 +169,11 @@ def test_the_example_runs_with_the_standard_library_alone():
     command = [sys.executable, "-S", ROOT / "examples" / "offline.py"]
     done = subprocess.run(command, env={"PYTHONPATH": str(ROOT)}, capture_output=True, text=True)
     assert done.stdout.splitlines()[-1] == "answer       We have 31 jars.", done.stderr
+
+
+def test_tools_given_to_one_call_join_the_engine_s_own(engine, upstream):
+    wave = {"type": "function", "function": {"name": "wave"}}
+    upstream.will(ADDS, Say(tool_calls=[call("wave")]))
+    result = engine(add).run(QUESTION, tools=[wave])
+    assert [body["tools"] for body in upstream.bodies] == [[*TOOLS, wave]] * 2
+    assert result.tool_calls == [call("wave")]

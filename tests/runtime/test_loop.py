@@ -1,4 +1,4 @@
-"""The loop's promises, over plans and models drawn at random. A shell here needs no server."""
+"""The loop's promises, over plans and models drawn at random. They need no server."""
 
 import json
 from collections import Counter
@@ -6,24 +6,22 @@ from collections import Counter
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from sotto_app.core.equipment import ToolResult, ToolSpec
-from sotto_app.core.events import AnswerDelta, ThinkingDelta
-from sotto_app.core.plan import Limits, Plan, Target
-from sotto_app.core.profiles import Profile
-from sotto_app.core.thinking import ThinkingConfig
-from sotto_app.runtime.concurrency import one_by_one, without_event_loop
-from sotto_app.runtime.loop import Loop
+from sotto_app.core.outcome import AnswerDelta, ThinkingDelta
+from sotto_app.core.plan import Limits, Plan, Profile, Target, ThinkingConfig, ToolResult, ToolSpec
+from sotto_app.core.thinking import with_strategy
+from sotto_app.runtime.concurrency import iterate_without_event_loop, run_in_order
+from sotto_app.runtime.loop import Loop, RunIO
 from tests.support.client import user
 from tests.support.upstream import Say, call
 
 
-class Shell:
+class ScriptedIO(RunIO):
     """Its model makes the given rounds of calls and then answers, judging only by the request."""
 
-    together = staticmethod(one_by_one)
+    run_jobs = staticmethod(run_in_order)
 
     def __init__(self, rounds):
-        self.rounds, self.called = rounds, Counter()
+        self.rounds, self.called, self.open_blocks = rounds, Counter(), {}
 
     async def next_target(self, targets, failures):
         return None if failures else targets[0]
@@ -50,10 +48,10 @@ class Shell:
 
 
 def run(plan, rounds, steps):
-    shell = Shell(rounds)
-    batches = without_event_loop(Loop("run", plan, steps, shell).events())
+    io = ScriptedIO(rounds)
+    batches = iterate_without_event_loop(Loop("run", plan, steps, io).events())
     events = [event for batch in batches for event in batch]
-    return events, shell.called
+    return events, io.called
 
 
 def ending(events):
@@ -70,18 +68,21 @@ def plans(draw, retry_safe=True):
         mode=draw(st.sampled_from(["prompted", "staged", "native", "off"])),
         max_tool_iterations=draw(st.integers(0, 4)),
         samples=draw(st.sampled_from([1, 1, 3])),
+        select=draw(st.sampled_from(["vote", "judge"])),
+        revisions=draw(st.sampled_from([0, 0, 2])),
     )
-    return Plan(
+    plan = Plan(
         "m",
         (Target("u", "m", Profile()),),
         [user("Go.")],
         thinking,
-        choices=draw(st.integers(1, 2)) if thinking.samples == 1 and not servers else 1,
+        choices=draw(st.integers(1, 2)) if not (thinking.has_drafts or servers) else 1,
         streamed=draw(st.booleans()),
         tools=tuple(tool.as_openai_tool() for tool in (ToolSpec("clients"), *servers)),
         server_tools=servers,
         limits=Limits(stop_repeats=True),
-    ).settled()
+    )
+    return with_strategy(plan)
 
 
 names = st.sampled_from(["read", "read", "sum", "sum", "unknown", "clients"])
@@ -110,7 +111,8 @@ def test_a_tool_that_is_not_retry_safe_is_never_started_twice(plan, rounds):
         starts, turn = Counter(), 0
         for step in resumed:
             turn += step.type == "model_call"
-            starts[turn, step.call_id] += step.type == "tool_started"
+            if step.type == "tool_started":
+                starts[turn, step.call_id] += 1
         assert max([*starts.values(), *called.values()], default=0) <= 1
 
 

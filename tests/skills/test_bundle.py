@@ -10,7 +10,7 @@ import zipfile
 import pytest
 
 from sotto_app.skills.bundle import load_skills, read_bytes, read_path, read_upload
-from sotto_app.skills.problems import Limits
+from sotto_app.skills.skill import Limits
 
 
 def skill_file(name):

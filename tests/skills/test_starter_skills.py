@@ -2,10 +2,10 @@ from pathlib import Path
 
 import pytest
 
-from sotto_app.core.tokens import estimate_tokens
+from sotto_app.core.messages import estimate_tokens
 from sotto_app.skills.bundle import read_path
 from sotto_app.skills.matching import Matcher
-from sotto_app.skills.rules import check_skill
+from sotto_app.skills.skill import check_skill
 
 STARTERS = read_path(Path(__file__).parents[2] / "skills_seed")
 MATCHER = Matcher(STARTERS.skills)
@@ -46,6 +46,7 @@ def test_a_starter_skill_fires_by_words_alone(text, name):
     [
         *("Hello", "What is the capital of France?", "Write a poem about rain"),
         *("Write a film review", "Please answer in JSON", "Reply with one word", "Book a meeting"),
+        *("Run the tests", "Open a pull request", "Add an error page", "Turn on debug logging"),
     ],
 )
 def test_no_starter_skill_fires_for_an_unrelated_request(text):

@@ -10,7 +10,7 @@ def sign_in(page, url, username="admin", password=PASSWORD):
 
 
 def post_sign_in(client, username="admin", password=PASSWORD, **headers):
-    """The response to the sign-in form, sent by an HTTP client that keeps cookies."""
+    """Submit the sign-in form with an HTTP client that keeps cookies, and return the response."""
     client.get("/admin/login/")
     form = {"username": username, "password": password, "next": "/admin/"}
     form["csrfmiddlewaretoken"] = client.cookies["csrftoken"]

@@ -29,7 +29,7 @@ class Answer:
 
     @property
     def message(self):
-        """What a client that drops the reasoning sends back."""
+        """Return the assistant message as a client that drops the reasoning sends it back."""
         calls = {"tool_calls": self.calls} if self.calls else {}
         return {"role": "assistant", "content": self.content or None, **calls}
 

@@ -8,13 +8,23 @@ import pytest
 ROOT = Path(__file__).resolve().parents[2]
 SHARED = ROOT.parent / "shared"
 
-_PRODUCT = ("SOTTO_", "UPSTREAM_", "STIGMEM_", "SKILLS_", "DATABASE_URL", "REDIS_URL", "SECRET_KEY")
+_PRODUCT = (
+    "ALLOWED_HOSTS",
+    "OTEL_",
+    "SOTTO_",
+    "UPSTREAM_",
+    "STIGMEM_",
+    "SKILLS_",
+    "DATABASE_URL",
+    "REDIS_URL",
+    "SECRET_KEY",
+)
 _OFFLINE = {"PYTHON_DOTENV_DISABLED": "1", "SOTTO_EMBEDDING_MODEL": "off"}
 
 
 def clean_environment(**variables):
-    """This process's environment, less whatever would configure Sotto, plus `variables`."""
-    kept = {k: v for k, v in os.environ.items() if not k.startswith((*_PRODUCT, "ALLOWED_HOSTS"))}
+    """Return this process's environment without Sotto's settings, plus `variables`."""
+    kept = {k: v for k, v in os.environ.items() if not k.startswith(_PRODUCT)}
     return kept | _OFFLINE | {k: str(v) for k, v in variables.items()}
 
 
@@ -24,7 +34,7 @@ def free_port():
 
 
 def eventually(check, seconds=15):
-    """The first truthy result of `check`."""
+    """Poll `check`, and return its first truthy result."""
     deadline = time.monotonic() + seconds
     while not (result := check()):
         assert time.monotonic() < deadline, f"still false after {seconds} s"
@@ -33,7 +43,7 @@ def eventually(check, seconds=15):
 
 
 def missing(what):
-    """A developer may lack a program. CI may not."""
+    """Skip the test for a missing program, or fail it in CI."""
     if os.environ.get("CI") == "true":
         pytest.fail(f"{what} is missing")
     pytest.skip(f"{what} is missing")

@@ -6,7 +6,7 @@ from tests.support.upstream import Say, call
 
 
 def model_that(*, reasons=None, tags=False, tools=False, schemas=False):
-    """`reasons` is the message's field for its reasoning, or `unopened` for a bare closing tag."""
+    """Return a script. `reasons` names the reasoning field, or is `unopened` for a bare end tag."""
 
     def script(body):
         asked_for_tags = "<thinking>" in str(body["messages"])

@@ -1,11 +1,12 @@
-"""Reading `/v1/responses` in the tests. Each stream is held to the protocol's order."""
+"""Reading `/v1/responses` in the tests. Each stream is checked for the protocol's event order."""
 
 import json
 import re
 from dataclasses import dataclass, field
 from itertools import groupby
 
-_TEXT = "(?:{0}.delta )+{0}.done "
+_TEXT = "(?:{0}.delta )+(?:{0}.annotation.added )*{0}.done "
+WHOLE_ITEMS = ("mcp_call", "tool_search_call", "web_search_call", "image_generation_call")
 ITEM_ORDERS = {
     "reasoning": "reasoning_summary_part.added "
     f"{_TEXT.format('reasoning_summary_text')}reasoning_summary_part.done ",
@@ -13,7 +14,7 @@ ITEM_ORDERS = {
     "content_part.done )+",
     "function_call": _TEXT.format("function_call_arguments"),
     "custom_tool_call": _TEXT.format("custom_tool_call_input"),
-    "mcp_call": "",
+    **dict.fromkeys(WHOLE_ITEMS, ""),
 }
 
 
@@ -115,12 +116,12 @@ def _check_item(events, item):
     assert re.fullmatch(f"output_item.added {ITEM_ORDERS[item['type']]}output_item.done ", names)
     assert events[-1]["item"] == item
     assert {event.get("item_id") or event["item"]["id"] for event in events} == {item["id"]}
-    if item["type"] != "mcp_call":
+    if item["type"] not in WHOLE_ITEMS:
         assert "".join(event.get("delta", "") for event in events) == text_in(item)
 
 
 def chat_as_responses(messages, fields):
-    """The same request as a client of the other protocol would write it."""
+    """Convert a chat completions request to a Responses request."""
     body = {"input": [item for message in messages for item in _items(message)]}
     for name, value in fields.items():
         if name == "tools":

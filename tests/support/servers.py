@@ -24,7 +24,11 @@ class ServerThread:
         port = free_port()
         self.url = f"http://127.0.0.1:{port}"
         config = uvicorn.Config(
-            "sotto_site.asgi:application", port=port, log_config=None, ws="none"
+            "sotto_site.asgi:application",
+            port=port,
+            log_config=None,
+            ws="none",
+            http="sotto_site.http_protocol:LimitedHttpProtocol",
         )
         self._server = uvicorn.Server(config)
         self._thread = threading.Thread(target=self._server.run, daemon=True)
@@ -61,7 +65,7 @@ class Process:
         eventually(answers, seconds)
 
     def kill(self):
-        """End it, and all that it started, without warning."""
+        """Send SIGKILL to the process group."""
         with contextlib.suppress(ProcessLookupError):
             os.killpg(self.pid, signal.SIGKILL)
         self.popen.wait()
@@ -76,23 +80,30 @@ class Site:
         self.variables = {"SOTTO_API_KEY": KEY, "SOTTO_ADMIN_PASSWORD": PASSWORD}
         self.processes = []
 
-    def _options(self, variables):
+    def build_options(self, variables):
         given = {"SOTTO_DATA_DIR": self.folder / "data", **self.variables, **variables}
         return {"cwd": self.folder, "env": clean_environment(**given)}
 
     def run(self, *arguments, **variables):
         command = [*self.command, *map(str, arguments)]
-        options = self._options(variables)
+        options = self.build_options(variables)
         return subprocess.run(command, capture_output=True, text=True, timeout=180, **options)
 
     def start(self, *arguments, **variables):
+        return self._start([*self.command, *map(str, arguments)], variables)
+
+    def celery(self, *arguments):
+        """Start the stock `celery -A sotto_site` command."""
+        command = [sys.executable, "-m", "celery", "-A", "sotto_site", *arguments]
+        return self._start(command, {"PYTHONPATH": ROOT})
+
+    def _start(self, command, variables):
         log = self.folder / f"process-{len(self.processes)}.log"
-        command = [*self.command, *map(str, arguments)]
-        self.processes.append(Process(command, log, **self._options(variables)))
+        self.processes.append(Process(command, log, **self.build_options(variables)))
         return self.processes[-1]
 
     def serve(self, *arguments, **variables):
-        """A running `sotto serve`, with its `url` and an administrator's `client`."""
+        """Start `sotto serve`, and return it with its `url` and an administrator's `client`."""
         port = free_port()
         server = self.start("serve", "--port", port, *arguments, **variables)
         server.url = f"http://127.0.0.1:{port}"

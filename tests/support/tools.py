@@ -1,6 +1,7 @@
 """Registering a scripted server as a tool, and reading what a model was sent about tools."""
 
 import json
+import os
 import socket
 import subprocess
 import sys
@@ -12,12 +13,14 @@ MCP_SCRIPT = str(ROOT / "tests/tools/mcp_server.py")
 
 
 @contextmanager
-def mcp_over_http():
-    """The URL of a server on the official SDK."""
+def mcp_over_http(*features):
+    """Start an MCP server that uses the official SDK, and yield its URL."""
     with socket.create_server(("127.0.0.1", 0)) as listener:
         number = listener.fileno()
         with subprocess.Popen(
-            [sys.executable, MCP_SCRIPT, str(number)], pass_fds=[number]
+            [sys.executable, MCP_SCRIPT, str(number)],
+            pass_fds=[number],
+            env=os.environ | dict.fromkeys(features, "1"),
         ) as process:
             try:
                 yield f"http://127.0.0.1:{listener.getsockname()[1]}/mcp"

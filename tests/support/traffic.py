@@ -1,8 +1,9 @@
-"""Mixed traffic whose clients keep their own records, and the check of those against the traces."""
+"""Mixed traffic whose clients record each reply, to be compared with the stored traces."""
 
 import itertools
 import json
 import threading
+import time
 from dataclasses import dataclass
 
 import httpx2
@@ -14,12 +15,14 @@ from tests.support.servers import KEY
 from tests.support.upstream import Raw, Say, call
 
 KINDS = ("whole", "streamed", "tool", "responses", "background")
+LEAVING_KINDS = ("abandoned", "abandoned stream", "cancelled")  # Their questions say "Slow".
+LEAVE_SECONDS = 0.4
 UNFINISHED = ("queued", "running", "awaiting_approval")
 HOSTILE = "\0 \ud83d"
 
 
 def echo(body, **timing):
-    """A script for the upstream: it uses the tool if there is one, then repeats the question."""
+    """Reply as a model that calls its tool, if it has one, and then repeats the question."""
     if not body:
         return Raw(b"found \0")  # It was called as the tool.
     asked = next(each for each in reversed(body["messages"]) if each["role"] == "user")
@@ -34,15 +37,15 @@ class Record:
     question: str
     status: int = 0  # 0: the connection failed
     run_id: str | None = None
-    answer: str | None = None  # only one that arrived whole
+    answer: str | None = None  # None unless the whole answer arrived
 
 
 class Traffic:
     """While open, each client sends one request after another, to each of `urls` in turn."""
 
-    def __init__(self, urls, clients=4, pause=0.05):
+    def __init__(self, urls, clients=4, pause=0.05, kinds=KINDS):
         self.records = []
-        self._urls, self._pause = urls, pause
+        self._urls, self._pause, self._kinds = urls, pause, kinds
         self._numbers, self._stopping = itertools.count(), threading.Event()
         self._threads = [threading.Thread(target=self._send, daemon=True) for _ in range(clients)]
 
@@ -59,15 +62,19 @@ class Traffic:
     def flows(self, seconds=60):
         """Wait until requests of every kind succeed, from now on."""
         start = len(self.records)
-        eventually(lambda: {r.kind for r in self.records[start:] if _ok(r)} == {*KINDS}, seconds)
+        eventually(
+            lambda: {r.kind for r in self.records[start:] if _has_succeeded(r)} == {*KINDS}, seconds
+        )
 
     def _send(self):
         clients = [Client(url, KEY) for url in self._urls]
         while not self._stopping.wait(self._pause):
             number = next(self._numbers)
-            record = Record(KINDS[number % len(KINDS)], f"Question {HOSTILE} {number}")
+            turn, place = divmod(number, len(self._kinds))
+            record = Record(self._kinds[place], f"Question {HOSTILE} {number}")
+            ask = _ask if record.kind in KINDS else _ask_and_leave
             try:
-                _ask(clients[number % len(clients)], record)
+                ask(clients[turn % len(clients)], record)
             except httpx2.TransportError:
                 record.status = 0
             self.records.append(record)
@@ -75,9 +82,9 @@ class Traffic:
             client.close()
 
     def discrepancies(self, client, seconds=60):
-        """Once no run is unfinished, where the traces differ from what the clients saw."""
+        """Wait until every run has ended, and list the traces that differ from the replies."""
         eventually(lambda: not unfinished(client), seconds)
-        faults = ((record, _fault(client, record)) for record in self.records)
+        faults = ((record, _find_fault(client, record)) for record in self.records)
         return [f"{record}: {fault}" for record, fault in faults if fault]
 
 
@@ -86,7 +93,7 @@ def unfinished(client):
     return any(not each.is_success or each.json()["results"] for each in responses)
 
 
-def _ok(record):
+def _has_succeeded(record):
     return record.answer is not None or (record.kind == "background" and record.status == 200)
 
 
@@ -104,10 +111,23 @@ def _ask(client, record):
         record.status, record.run_id = response.status_code, response.headers.get("X-Sotto-Run-Id")
         content = response.read()
     if record.status == 200 and record.kind != "background":
-        record.answer = _answer_in(record.kind, content)
+        record.answer = _parse_answer(record.kind, content)
 
 
-def _answer_in(kind, content):
+def _ask_and_leave(client, record):
+    record.question = f"Slow. {record.question}"
+    body = {"model": "scripted", "skills": [], "input": record.question}
+    body |= {"background": record.kind == "cancelled", "stream": record.kind == "abandoned stream"}
+    timeout = LEAVE_SECONDS if record.kind == "abandoned" else 60
+    content = json.dumps(body)
+    with client.stream("POST", "/v1/responses", content=content, timeout=timeout) as response:
+        record.status, record.run_id = response.status_code, response.headers.get("X-Sotto-Run-Id")
+        time.sleep(LEAVE_SECONDS)
+    if record.kind == "cancelled" and record.status == 200:
+        record.status = client.post(f"/api/runs/{record.run_id}/cancel/").status_code
+
+
+def _parse_answer(kind, content):
     if kind in ("whole", "tool"):
         return json.loads(content)["choices"][0]["message"]["content"]
     if not content.endswith(b"data: [DONE]\n\n"):
@@ -120,10 +140,10 @@ def _answer_in(kind, content):
     return "".join(chunk["choices"][0]["delta"].get("content", "") for chunk in chunks)
 
 
-def _fault(client, record):
+def _find_fault(client, record):
     if record.status == 500:
         return "got a 500"
-    if not _ok(record):
+    if not _has_succeeded(record):
         return None
     response = client.get(f"/api/runs/{record.run_id}/")
     if response.status_code != 200:

@@ -52,19 +52,19 @@ class Say:
         self.timing = {"delay": delay, "pause": pause, "hold": hold}
 
     def wire(self, body):
-        message, finish, tokens = self._within_limits(body)
+        message, finish, tokens = self._apply_limits(body)
         usage = {"prompt_tokens": PROMPT_TOKENS, "completion_tokens": tokens}
         usage["total_tokens"] = PROMPT_TOKENS + tokens
         if not body.get("stream"):
             choice = {"index": 0, "message": {"role": "assistant", **message}}
             whole = {"choices": [choice | {"finish_reason": finish}], "usage": usage}
             return Raw(whole, **self.timing)
-        events = [*map(chunk, _deltas(message)), chunk({}, finish)]
+        events = [*map(chunk, _split_into_deltas(message)), chunk({}, finish)]
         if body.get("stream_options", {}).get("include_usage"):
             events.append({"choices": [], "usage": usage})
         return Raw(events=[*events, "[DONE]"], **self.timing)
 
-    def _within_limits(self, body):
+    def _apply_limits(self, body):
         message = {**self.fields, "content": self.content}
         finish = self.finish or ("tool_calls" if "tool_calls" in message else "stop")
         cap = body.get("max_tokens") or body.get("max_completion_tokens") or 10**9
@@ -81,7 +81,7 @@ class Say:
         return message, finish, tokens
 
 
-def _deltas(message):
+def _split_into_deltas(message):
     yield {"role": "assistant"}
     for name, value in message.items():
         if isinstance(value, str):
@@ -105,7 +105,7 @@ class Seen:
 
 
 class Upstream:
-    """Answers every path from `script`, so it can also stand in for a tool or a webhook."""
+    """A server that answers every path from `script`, so it can also be a tool or a webhook."""
 
     def __init__(self):
         self.seen = []
@@ -123,7 +123,7 @@ class Upstream:
         return [seen.body for seen in self.seen]
 
     def will(self, *replies):
-        """Give these replies in turn, and then the last for ever."""
+        """Give these replies in turn, and then keep repeating the last."""
         waiting = list(replies)
         self.script = lambda body: waiting.pop(0) if len(waiting) > 1 else waiting[0]
 
@@ -152,7 +152,7 @@ class Upstream:
         reply = self.script(body)
         self.open += 1
         try:
-            return await _send(request, reply.wire(body) if isinstance(reply, Say) else reply)
+            return await _send(request, reply if isinstance(reply, Raw) else reply.wire(body))
         except (asyncio.CancelledError, ConnectionError):
             self.abandoned += 1
             raise asyncio.CancelledError from None
@@ -163,21 +163,22 @@ class Upstream:
 async def _send(request, raw):
     await asyncio.sleep(raw.delay)
     if raw.events is None:
-        await _released(raw.hold)
+        await _wait_for_release(raw.hold)
         data = raw.body if isinstance(raw.body, bytes) else json.dumps(raw.body).encode()
         return web.json_response(body=data, status=raw.status, headers=raw.headers)
-    response = web.StreamResponse(headers={"Content-Type": "text/event-stream", **raw.headers})
+    headers = {"Content-Type": "text/event-stream", **raw.headers}
+    response = web.StreamResponse(status=raw.status, headers=headers)
     await response.prepare(request)
     for number, event in enumerate(raw.events):
         if raw.pause:
             await asyncio.sleep(raw.pause)
         if number == max(len(raw.events) - 3, 1):
-            await _released(raw.hold)
+            await _wait_for_release(raw.hold)
         text = event if isinstance(event, str | bytes) else json.dumps(event)
         await response.write(text if isinstance(text, bytes) else f"data: {text}\n\n".encode())
     return response
 
 
-async def _released(hold):
+async def _wait_for_release(hold):
     while hold and not hold.is_set():
         await asyncio.sleep(0.02)

@@ -1,21 +1,21 @@
 """A worker inside the tests' process, over the tests' own database and settings."""
 
-import asyncio
-import threading
+from django.conf import settings
 
-from sotto_app.services.workers.runner import Runner
+from sotto_app.services.platform import process
+from sotto_app.services.worker.event_loop import WorkerLoop
 
 
 class WorkerThread:
+    """A worker without a Celery consumer, so its sweeper starts all its work."""
+
     def __init__(self):
-        self._runner, self._loop = Runner(poll_seconds=0.05), asyncio.new_event_loop()
-        serve = self._runner.serve()
-        self._thread = threading.Thread(target=self._loop.run_until_complete, args=[serve])
-        self._thread.start()
+        tasks = [process.TAKE_RUN, process.TAKE_EVALUATION, process.SEND_WEBHOOK]
+        tasks += [process.SYNC_SKILL_SOURCE, process.SCORE_RUN, process.TAKE_IMPROVEMENT]
+        self.loop = WorkerLoop(settings.SOTTO_WORKER_RUNS, tasks)
+        self.loop.start()
 
     def stop(self):
-        """As SIGTERM does."""
-        if not self._loop.is_closed():
-            self._loop.call_soon_threadsafe(self._runner.stop)
-            self._thread.join()
-            self._loop.close()
+        """Stop the worker as SIGTERM does."""
+        self.loop.stop()
+        self.loop.join()

@@ -3,6 +3,7 @@
 import os
 import socket
 import sys
+from collections import Counter
 
 import anyio
 import uvicorn
@@ -10,6 +11,7 @@ from mcp.server import MCPServer
 from mcp.server.mcpserver import Context
 from mcp.server.mcpserver.exceptions import ToolError
 from mcp.types import ToolAnnotations
+from starlette.responses import PlainTextResponse
 
 server = MCPServer("shop", log_level="CRITICAL")
 
@@ -53,8 +55,47 @@ def join(a: int, b: int) -> str:
 if "WITH_NAMESAKE" in os.environ:
     server.tool(name="math_add")(join)
 
+if "WITH_STATE" in os.environ:
+    counts = Counter()
+
+    @server.tool()
+    def count(context: Context) -> str:
+        """Count the calls of this session."""
+        request = context.request_context.request
+        session = "stdio"
+        if request:
+            session = request.headers.get("mcp-session-id") or request.query_params["session_id"]
+        counts[session] += 1
+        return str(counts[session])
+
+    @server.tool()
+    def pid() -> int:
+        return os.getpid()
+
+    @server.tool()
+    def crash() -> str:
+        os._exit(1)
+
+
+def require_headers(app):
+    async def guarded(scope, receive, send):
+        wanted = {(b"authorization", b"Bearer s3cret-1"), (b"x-tenant", b"shop")}
+        if scope["type"] == "http" and not wanted <= set(scope["headers"]):
+            return await PlainTextResponse("Sign in.", 401)(scope, receive, send)
+        return await app(scope, receive, send)
+
+    return guarded
+
+
 if len(sys.argv) > 1:
-    config = uvicorn.Config(server.streamable_http_app(), log_level="critical")
+    app = (
+        server.sse_app(sse_path="/mcp")
+        if "WITH_SSE" in os.environ
+        else server.streamable_http_app()
+    )
+    if "WITH_AUTH" in os.environ:
+        app = require_headers(app)
+    config = uvicorn.Config(app, log_level="critical")
     uvicorn.Server(config).run([socket.socket(fileno=int(sys.argv[1]))])
 else:
     server.run()

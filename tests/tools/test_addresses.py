@@ -9,7 +9,7 @@ from sotto_app.tools.addresses import AddressPolicy
     "address", ["8.8.8.8", "2606:4700::1", "::ffff:8.8.8.8", "64:ff9b::808:808"]
 )
 def test_public_addresses_are_allowed(address):
-    assert AddressPolicy().refusal("tool", address) is None
+    assert AddressPolicy().explain_refusal("tool", address) is None
 
 
 @pytest.mark.parametrize(
@@ -20,13 +20,13 @@ def test_public_addresses_are_allowed(address):
     ],
 )
 def test_private_addresses_are_refused_however_they_are_written(address):
-    assert "private" in AddressPolicy(loopback=True).refusal("tool", address)
+    assert "private" in AddressPolicy(loopback=True).explain_refusal("tool", address)
 
 
 @pytest.mark.parametrize("address", ["127.0.0.1", "127.8.8.8", "::1", "::ffff:127.0.0.1"])
 def test_loopback_needs_its_flag(address):
-    assert "loopback" in AddressPolicy().refusal("tool", address)
-    assert AddressPolicy(loopback=True).refusal("tool", address) is None
+    assert "loopback" in AddressPolicy().explain_refusal("tool", address)
+    assert AddressPolicy(loopback=True).explain_refusal("tool", address) is None
 
 
 @pytest.mark.parametrize(
@@ -34,15 +34,15 @@ def test_loopback_needs_its_flag(address):
 )
 def test_no_setting_allows_link_local_unspecified_or_multicast_addresses(address):
     policy = AddressPolicy.allowing(["0.0.0.0/0", "::/0", "tool"], loopback=True)
-    assert policy.refusal("tool", address)
+    assert policy.explain_refusal("tool", address)
 
 
 def test_only_the_listed_networks_and_hosts_may_be_private():
     policy = AddressPolicy.allowing([" 10.1.0.0/16", "", "192.168.0.7", "CRM.internal."])
-    assert policy.refusal("tool", "10.1.2.3") is None
-    assert policy.refusal("tool", "::ffff:192.168.0.7") is None
-    assert policy.refusal("crm.internal", "10.2.0.1") is None
-    assert policy.refusal("other.crm.internal", "10.2.0.1")
+    assert policy.explain_refusal("tool", "10.1.2.3") is None
+    assert policy.explain_refusal("tool", "::ffff:192.168.0.7") is None
+    assert policy.explain_refusal("crm.internal", "10.2.0.1") is None
+    assert policy.explain_refusal("other.crm.internal", "10.2.0.1")
 
 
 @pytest.mark.parametrize("entry", ["10.0.0.0/33", "10.0.0.256", "http://crm", "crm:8080"])

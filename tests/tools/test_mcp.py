@@ -1,13 +1,17 @@
 import asyncio
 import itertools
+import json
 import logging
 import sys
+import threading
 from dataclasses import replace
 
+import httpx2
 import pytest
 
+from sotto_app.core.plan import ToolSpec
 from sotto_app.tools.addresses import AddressPolicy
-from sotto_app.tools.mcp import McpHttpServer, McpStdioServer, discover_tools
+from sotto_app.tools.mcp import McpHttpServer, McpStdioServer, McpTool, discover_tools
 from sotto_app.tools.tool import ToolError
 from tests.support.tools import MCP_SCRIPT, mcp_over_http
 
@@ -88,3 +92,105 @@ def test_discovery_says_what_is_wrong_with_a_server(server, answer, message):
 def test_a_missing_command_is_named(tmp_path):
     with pytest.raises(ToolError, match=r"No such file.*absent"):
         discover(McpStdioServer(str(tmp_path / "absent")))
+
+
+def script(server, answer):
+    """Make `server` an MCP server whose `answer(method, params)` gives a result, or None."""
+    hello = {
+        "protocolVersion": "2025-06-18",
+        "capabilities": {"tools": {}},
+        "serverInfo": {"name": "scripted", "version": "1"},
+    }
+
+    def reply(request):
+        message = json.loads(request.body)
+        if "id" not in message:
+            return 202, {}, []
+        body = {"jsonrpc": "2.0", "id": message["id"]}
+        if message["method"] == "initialize":
+            body["result"] = hello
+        elif (result := answer(message["method"], message.get("params", {}))) is not None:
+            body["result"] = result
+        else:
+            body["error"] = {"code": -32602, "message": "Invalid cursor"}
+        return 200, {"Content-Type": "application/json"}, [json.dumps(body).encode()]
+
+    server.answer = reply
+    return McpHttpServer(f"{server.url}/mcp", policy=LOOPBACK)
+
+
+@pytest.mark.parametrize(
+    ("pages", "names"),
+    [
+        ({None: ("a", ""), "": ("b", "2"), "2": ("c", None)}, "abc"),
+        ({None: ("a", "2"), "2": ("b", ""), "": ("a", "2")}, "ab"),
+        ({None: ("a", ""), "": ("a", "")}, "a"),
+        ({None: ("a", "")}, "a"),
+        ({None: ("a", "2"), "2": ("", "3"), "3": ("b", "3")}, "ab"),
+    ],
+)
+def test_every_page_is_listed_once_whatever_an_empty_cursor_means(server, pages, names):
+    def answer(method, params):
+        if page := pages.get(params.get("cursor")):
+            tools = [{"name": name, "inputSchema": {"type": "object"}} for name in page[0]]
+            return {"tools": tools, "nextCursor": page[1]}
+        return None
+
+    tools = asyncio.run(discover_tools(script(server, answer)))
+    assert [tool.spec.name for tool in tools] == list(names)
+
+
+@pytest.mark.parametrize(
+    ("texts", "data", "shown"),
+    [
+        ([], {"rows": [1]}, '{"rows": [1]}'),
+        ([""], {"result": ""}, '{"result": ""}'),
+        (["Found 1 row."], {"rows": ["Tromsø"]}, 'Found 1 row.\n{"rows": ["Tromsø"]}'),
+        (["Found.", '{"rows":[1]}'], {"rows": [1]}, 'Found.\n{"rows":[1]}'),
+        (["Done."], {"result": None}, 'Done.\n{"result": null}'),
+        (["a", "b"], {"result": ["a", "b"]}, "a\nb"),
+    ],
+)
+def test_structured_content_reaches_the_model_once(run, server, texts, data, shown):
+    content = [{"type": "text", "text": text} for text in texts]
+    scripted = script(server, lambda *_: {"content": content, "structuredContent": data})
+    assert run(McpTool(ToolSpec("rows"), scripted, "rows")).text == shown
+
+
+def test_a_server_without_the_handshake_is_reached(server, run):
+    with mcp_over_http() as url:
+
+        def refuse_handshake(request):
+            if json.loads(request.body)["method"] == "initialize":
+                return 400, {}, []
+            headers = {k: v for k, v in request.headers.items() if k.lower() != "host"}
+            reply = httpx2.post(url, content=request.body, headers=headers, trust_env=False)
+            return (
+                reply.status_code,
+                {"Content-Type": reply.headers["Content-Type"]},
+                [reply.content],
+            )
+
+        server.answer = refuse_handshake
+        tools = discover(McpHttpServer(server.url, policy=LOOPBACK))
+        assert run(tools["math_add"], {"a": 2, "b": 3}).text == "5"
+
+
+@pytest.mark.parametrize("endpoint", ["/api/post?s=1", "post?s=1", "ORIGIN/api/post?s=1"])
+def test_an_sse_servers_endpoint_is_found_and_its_refusal_reported(server, endpoint):
+    done = threading.Event()
+
+    def stream():
+        yield f"event: endpoint\ndata: {endpoint.replace('ORIGIN', server.url)}\n\n".encode()
+        done.wait(10)
+
+    def answer(request):
+        if request.body:
+            return (500 if "post" in request.path else 405), {}, []
+        return 200, {"Content-Type": "text/event-stream"}, stream()
+
+    server.answer = answer
+    with pytest.raises(ToolError, match="HTTP 500"):
+        discover(McpHttpServer(f"{server.url}/api/sse?key=1", policy=LOOPBACK))
+    done.set()
+    assert {request.path for request in server.requests} == {"/api/sse?key=1", "/api/post?s=1"}

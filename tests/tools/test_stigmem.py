@@ -4,15 +4,14 @@ import json
 
 import pytest
 
+from sotto_app.tools import stigmem_node, stigmem_tools
 from sotto_app.tools.schemas import check_parameters
-from sotto_app.tools.stigmem import reading
-from sotto_app.tools.stigmem.node import StigmemNode
-from sotto_app.tools.stigmem.tools import stigmem_tools
+from sotto_app.tools.stigmem_node import StigmemNode
 
 
 @pytest.fixture
 def tools(server):
-    return {tool.spec.name: tool for tool in stigmem_tools(StigmemNode(server.url, "node-key-1"))}
+    return stigmem_tools.build_stigmem_tools(StigmemNode(server.url, "node-key-1"))
 
 
 def test_only_assert_and_resolve_write_and_all_may_be_retried(tools):
@@ -45,7 +44,7 @@ def test_a_fact_that_the_node_would_garble_is_not_sent(run, server, tools, chang
 
 
 def test_lint_waits_for_the_job_of_a_large_scope(run, server, tools, monkeypatch):
-    monkeypatch.setattr(reading, "LINT_POLL_SECONDS", 0)
+    monkeypatch.setattr(stigmem_node, "LINT_POLL_SECONDS", 0)
     replies = iter([{"status": "pending"}, {"status": "running"}, {"findings": []}])
     server.answer = lambda r: (200, {}, [json.dumps({"job_id": "7"} | next(replies)).encode()])
     assert json.loads(run(tools["lint_scope"], {"scope": "team"}).text)["findings"] == []

@@ -1,5 +1,5 @@
-"""Test sets, their cases, and evaluations."""
+"""Test sets, their cases, evaluations and judges."""
 
-from sotto_app.admin.evaluations import cases, evaluations, sets
+from sotto_app.admin.evaluations import cases, judges, pages
 
-__all__ = ["cases", "evaluations", "sets"]
+__all__ = ["cases", "judges", "pages"]

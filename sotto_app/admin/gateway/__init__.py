@@ -1,3 +1,3 @@
-"""What an operator sets up: upstreams, models, API keys and people."""
+"""What an operator sets up: upstreams, models, API keys, users and teams."""
 
-from sotto_app.admin.gateway import keys, models, people, upstreams  # noqa: F401
+from sotto_app.admin.gateway import audit, keys, models, sign_on, teams, users  # noqa: F401

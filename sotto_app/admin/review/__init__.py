@@ -1,4 +1,4 @@
-"""The pages that read runs: the list, a run, and the home page."""
+"""The pages that review runs and try them again. Importing this registers the runs' pages."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,8 +7,8 @@ from django.contrib import admin
 from django.http import HttpRequest
 from django.urls import URLPattern
 
-from sotto_app.admin.pages import route
-from sotto_app.admin.review import actions, run_list, run_page, texts
+from sotto_app.admin.pages import admin_route
+from sotto_app.admin.review import forks, runs
 from sotto_app.models import Run
 
 
@@ -18,22 +18,25 @@ class RunAdmin(admin.ModelAdmin):
 
     def get_urls(self) -> list[URLPattern]:
         def page(address: str, view: Callable[..., Any], name: str, *more: str) -> URLPattern:
-            return route(address, view, f"sotto_app_run_{name}", "view_run", *more)
+            return admin_route(address, view, f"sotto_app_run_{name}", "view_run", *more)
 
         return [
-            page("", run_list.run_list, "changelist"),
-            page("export/", run_list.export, "export"),
-            page("<uuid:id>/", run_page.run_page, "change"),
-            page("<uuid:id>/change/", run_page.run_page, "stock_address"),
-            page("<uuid:id>/live/", run_page.live, "live"),
-            page("<uuid:id>/conversation/", run_page.conversation, "conversation"),
-            page("<uuid:id>/messages/", texts.messages, "messages"),
-            page("<uuid:id>/steps/<int:position>/", texts.whole_step, "step"),
-            page("<uuid:id>/steps/<int:position>/request/", texts.upstream_request, "request"),
-            page("<uuid:id>/neighbour/<slug:side>/", run_list.neighbour, "neighbour"),
-            page("<uuid:id>/rate/", actions.rate, "rate", "add_rating"),
-            page("<uuid:id>/decide/", actions.decide, "decide", "change_run"),
-            page("<uuid:id>/cancel/", actions.cancel, "cancel", "change_run"),
+            page("", runs.list_runs, "changelist"),
+            page("export/", runs.export_runs, "export"),
+            page("<run:id>/", runs.show_run, "change"),
+            page("<run:id>/change/", runs.show_run, "stock_address"),
+            page("<run:id>/live/", runs.show_progress, "live"),
+            page("<run:id>/messages/", runs.show_messages, "messages"),
+            page("<run:id>/messages/<int:from_end>/", runs.show_message, "message"),
+            page("<run:id>/steps/<int:position>/", runs.show_step, "step"),
+            page("<run:id>/steps/<int:position>/request/", runs.show_request, "request"),
+            page("<run:id>/neighbour/<slug:side>/", runs.open_neighbour, "neighbour"),
+            page("<run:id>/file/", runs.download_file, "file"),
+            page("<run:id>/rate/", runs.rate_run, "rate", "add_rating"),
+            page("<run:id>/decide/", runs.decide_call, "decide", "change_run"),
+            page("<run:id>/cancel/", runs.cancel_run, "cancel", "change_run"),
+            page("<run:id>/fork/", forks.fork_run, "fork", "add_run"),
+            page("<run:id>/compare/", forks.compare_runs, "compare"),
         ]
 
     def has_add_permission(self, request: HttpRequest) -> bool:

@@ -1,5 +1,5 @@
-"""The workshop in which skills are written, tried, compared, imported and exported."""
+"""The pages on which skills are written, tried, compared, imported and exported."""
 
-from sotto_app.admin.skills import catalogue
+from sotto_app.admin.skills import catalog, sources
 
-__all__ = ["catalogue"]
+__all__ = ["catalog", "sources"]

@@ -1,5 +1,5 @@
 """The pages for tools, MCP servers and memory."""
 
-from sotto_app.admin.tools import memory, servers, tools
+from sotto_app.admin.tools import pages
 
-__all__ = ["memory", "servers", "tools"]
+__all__ = ["pages"]

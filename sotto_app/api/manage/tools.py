@@ -6,20 +6,24 @@ from django.core.exceptions import ValidationError
 from django.db import IntegrityError, transaction
 from rest_framework import serializers, viewsets
 
+from sotto_app.api.manage.base import StrictSerializer
 from sotto_app.models import Model, Skill, Tool
-from sotto_app.models.tools import validate_parameters
-from sotto_app.services.tools.headers import check_kept_headers, checked_headers
+from sotto_app.models.tools import clean_secret_headers, validate_parameters
+from sotto_app.services.tools.registry import list_kind_choices
 
-DEFINITION = ("description", "parameters", "url", "headers")
+DEFINITION_FIELDS = ("description", "parameters", "url", "headers")
 
 
 class NameField(serializers.SlugRelatedField[Any]):
     def to_internal_value(self, data: Any) -> Any:
-        """A database would refuse a name with NUL or half a surrogate pair, even in a query."""
+        """Look up a row by name, first refusing a name with NUL or half a surrogate pair.
+
+        A database would refuse such a name even in a query.
+        """
         return super().to_internal_value(serializers.CharField().run_validation(data))
 
 
-class ToolSerializer(serializers.ModelSerializer[Tool]):
+class ToolSerializer(StrictSerializer[Tool], serializers.ModelSerializer[Tool]):
     parameters = serializers.DictField(
         required=False, validators=[validate_parameters], help_text="A JSON Schema."
     )
@@ -39,25 +43,26 @@ class ToolSerializer(serializers.ModelSerializer[Tool]):
     class Meta:
         model = Tool
         fields = (
-            *("name", "kind", *DEFINITION, "header_names", "server", "withdrawn", "enabled"),
+            *("name", "kind", *DEFINITION_FIELDS, "header_names", "server", "withdrawn", "enabled"),
             *("read_only", "retry_safe", "needs_approval", "timeout_seconds", "skills", "models"),
         )
 
     def get_fields(self) -> dict[str, Any]:
         fields = super().get_fields()
-        if isinstance(self.instance, Tool) and self.instance.kind != Tool.Kind.HTTP:
+        fields["kind"] = serializers.ChoiceField(list_kind_choices(), read_only=True)
+        if isinstance(self.instance, Tool) and self.instance.is_declared:
             fields["url"] = serializers.CharField(required=False, allow_blank=True)
         return fields
 
     def validate_headers(self, given: dict[str, str]) -> dict[str, str]:
-        return checked_headers(list(given.items()))
+        return clean_secret_headers(list(given.items()))
 
     def validate(self, attrs: dict[str, Any]) -> dict[str, Any]:
-        if self.instance and self.instance.kind != Tool.Kind.HTTP:
+        if self.instance and self.instance.is_declared:
             _refuse_redefinition(self.instance, attrs)
         if self.instance and "headers" not in attrs:
             try:
-                check_kept_headers(self.instance, attrs.get("url", self.instance.url))
+                self.instance.check_headers_destination(attrs.get("url", self.instance.url))
             except ValidationError as error:
                 raise serializers.ValidationError({"headers": error.messages}) from None
         return attrs
@@ -75,7 +80,8 @@ class ToolSerializer(serializers.ModelSerializer[Tool]):
 
 
 def _refuse_redefinition(tool: Tool, given: dict[str, Any]) -> None:
-    for name in DEFINITION:
+    """Raise ValidationError if the request changes the definition of a declared tool."""
+    for name in DEFINITION_FIELDS:
         if name in given and given[name] != getattr(tool, name, {}):
             raise serializers.ValidationError({name: ["Only an HTTP tool is defined here."]})
 

@@ -1,5 +1,6 @@
 """/api/upstreams/ and /api/models/."""
 
+import dataclasses
 from typing import Any, TypeVar
 
 from django.core.exceptions import ValidationError
@@ -7,20 +8,22 @@ from django.db import IntegrityError, models, transaction
 from django.db.models import ProtectedError
 from rest_framework import exceptions, serializers, viewsets
 
+from sotto_app.api.manage.base import StrictDictField, StrictSerializer
 from sotto_app.api.manage.tools import NameField
+from sotto_app.core.plan import Profile, ThinkingConfig
 from sotto_app.models import Model, Route, Skill, Tool, Upstream
-from sotto_app.models.validators import validate_profile, validate_thinking, validate_upstream_key
+from sotto_app.models.fields import validate_profile, validate_thinking, validate_upstream_key
 
 M = TypeVar("M", bound=models.Model)
 
-MOST_ROUTES = 100
+MAX_ROUTES = 100
 
 
 class Conflict(exceptions.APIException):
     status_code = 409
 
 
-class WholeOrNothing(serializers.ModelSerializer[M]):
+class AtomicSerializer(StrictSerializer[M], serializers.ModelSerializer[M]):
     def save(self, **kwargs: Any) -> M:
         try:
             with transaction.atomic():
@@ -29,7 +32,7 @@ class WholeOrNothing(serializers.ModelSerializer[M]):
             raise Conflict("Another request changed this at the same time. Try again.") from None
 
 
-class UpstreamSerializer(WholeOrNothing[Upstream]):
+class UpstreamSerializer(AtomicSerializer[Upstream]):
     api_key = serializers.CharField(
         write_only=True,
         required=False,
@@ -58,7 +61,7 @@ class UpstreamSerializer(WholeOrNothing[Upstream]):
         return attrs | {"sealed_api_key": upstream.sealed_api_key}
 
 
-class RouteSerializer(serializers.ModelSerializer[Route]):
+class RouteSerializer(StrictSerializer[Route], serializers.ModelSerializer[Route]):
     upstream = NameField("name", queryset=Upstream.objects.all())
 
     class Meta:
@@ -71,18 +74,24 @@ class RouteSerializer(serializers.ModelSerializer[Route]):
         return attrs
 
 
-class ModelSerializer(WholeOrNothing[Model]):
+class ModelSerializer(AtomicSerializer[Model]):
     routes = serializers.ListSerializer[Route](
         child=RouteSerializer(),
         required=False,
-        max_length=MOST_ROUTES,
+        max_length=MAX_ROUTES,
         help_text="They replace the saved ones. With none, the default upstream serves the model.",
     )
-    thinking = serializers.DictField(
-        required=False, validators=[validate_thinking], help_text="Defaults for `thinking`."
+    thinking = StrictDictField(
+        ["type", *(field.name for field in dataclasses.fields(ThinkingConfig))],
+        required=False,
+        validators=[validate_thinking],
+        help_text="Defaults for `thinking`.",
     )
-    profile = serializers.DictField(
-        required=False, validators=[validate_profile], help_text="Profile fields to override."
+    profile = StrictDictField(
+        [field.name for field in dataclasses.fields(Profile) if field.name != "provider"],
+        required=False,
+        validators=[validate_profile],
+        help_text="Profile fields to override.",
     )
     skills = NameField("name", many=True, required=False, queryset=Skill.objects.all())
     tools = NameField("name", many=True, required=False, queryset=Tool.objects.all())
@@ -91,20 +100,20 @@ class ModelSerializer(WholeOrNothing[Model]):
         model = Model
         fields = (
             *("name", "enabled", "routes", "strategy", "thinking", "profile", "context_tokens"),
-            *("input_price", "cached_input_price", "output_price"),
-            *("skills", "tools", "skill_tools"),
+            *("input_price", "cached_input_price", "cache_write_price", "output_price"),
+            *("skills", "skill_matching", "tools", "skill_tools"),
         )
 
     def create(self, validated_data: dict[str, Any]) -> Model:
         routes = validated_data.pop("routes", None)
-        return _with_routes(super().create(validated_data), routes)
+        return _replace_routes(super().create(validated_data), routes)
 
     def update(self, model: Model, validated_data: dict[str, Any]) -> Model:
         routes = validated_data.pop("routes", None)
-        return _with_routes(super().update(model, validated_data), routes)
+        return _replace_routes(super().update(model, validated_data), routes)
 
 
-def _with_routes(model: Model, routes: list[dict[str, Any]] | None) -> Model:
+def _replace_routes(model: Model, routes: list[dict[str, Any]] | None) -> Model:
     if routes is not None:
         model.routes.all().delete()
         for route in routes:

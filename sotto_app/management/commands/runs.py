@@ -8,10 +8,14 @@ from django.conf import settings
 from django.core.management import BaseCommand, CommandError
 from django.template.defaultfilters import pluralize
 
-from sotto_app.services.operations import erasure
+from sotto_app.management.commands.dumpdata import write_privately
+from sotto_app.models import Run
+from sotto_app.services.access import audit
+from sotto_app.services.access.keys import Caller
+from sotto_app.services.operations import restores, retention
+from sotto_app.services.platform import database
 from sotto_app.services.review import exports, indexing
-from sotto_app.services.review.filters import FilterForm
-from sotto_app.services.runs.storage import retention
+from sotto_app.services.review.search import FilterForm
 
 
 class Command(BaseCommand):
@@ -46,21 +50,41 @@ class Command(BaseCommand):
         )
         which.add_argument("--end-user", metavar="ID", help="all of theirs, and the copies made")
         prune.add_argument("--dry-run", action="store_true", help="only count them")
+        actions.add_parser("vacuum", help="rebuild a SQLite database without what was deleted")
         actions.add_parser("reindex", help="add to the search index the runs that it lacks")
+        actions.add_parser("restored", help="make unfinished runs ask before any unsafe tool")
 
     def handle(self, *args: Any, action: str, **options: Any) -> None:
         getattr(self, f"_{action}")(**options)
 
     def _prune(self, days: float | None, end_user: str | None, dry_run: bool, **_: Any) -> None:
-        if end_user is not None:
-            runs, delete = erasure.runs_of(end_user), erasure.erase
-        elif days is not None and days >= 0:
-            runs, delete = retention.older_than(days), retention.delete
+        if end_user is None:
+            if days is None or not days >= 0:
+                raise CommandError("Say which runs: --days with 0 or more, or --end-user.")
+            count = retention.prune(days, dry_run)
+        elif dry_run:
+            count = retention.find_end_user_runs(end_user).count()
         else:
-            raise CommandError("Say which runs: --days with 0 or more, or --end-user.")
-        count = runs.count() if dry_run else delete(runs)
+            count = retention.erase_end_user(end_user, Caller())
+            audit.record("erased", "the runs of an end user")
         verb = "Would delete" if dry_run else "Deleted"
         self.stdout.write(f"{verb} {count:,} run{pluralize(count)}.")
+        if end_user and not dry_run:
+            memory = retention.erase_memory(end_user, Caller())
+            if memory.retracted:
+                self.stdout.write(f"Memory facts retracted: {memory.retracted:,}.")
+            for sentence in memory.not_removed:
+                self.stdout.write(f"Not removed: {sentence}")
+
+    def _vacuum(self, **_: Any) -> None:
+        indexing.drop_forgotten_words()
+        retention.vacuum()
+        if not database.truncate_log(retention.LOG_WAIT_SECONDS):
+            raise CommandError("Another program is reading the database. Run this again after it.")
+
+    def _restored(self, **_: Any) -> None:
+        count = restores.hold_unfinished_runs()
+        self.stdout.write(f"{count:,} run{pluralize(count)} will ask before any unsafe tool.")
 
     def _reindex(self, **_: Any) -> None:
         count = indexing.fill_gaps()
@@ -71,11 +95,13 @@ class Command(BaseCommand):
     ) -> None:
         form = FilterForm({name: options[f"filter_{name}"] for name in FilterForm.base_fields})
         if not form.is_valid():
-            raise CommandError(form.problems())
+            raise CommandError(form.describe_errors())
         file = file or output
         format = format or ("csv" if file and file.suffix.lower() == ".csv" else "jsonl")
         try:
-            _write(exports.export(form.filters(), exports.FORMATS[format]), file)
+            _write(
+                exports.export(Run.objects.all(), form.to_filters(), exports.FORMATS[format]), file
+            )
         except BrokenPipeError:
             pass  # The reader, such as `head`, has had enough.
         except OSError as error:
@@ -83,5 +109,8 @@ class Command(BaseCommand):
 
 
 def _write(chunks: Iterable[bytes], file: Path | None) -> None:
-    with file.open("wb") if file else open(sys.stdout.fileno(), "wb", closefd=False) as output:
+    with (
+        write_privately(file),
+        open(file or sys.stdout.fileno(), "wb", closefd=bool(file)) as output,
+    ):
         output.writelines(chunks)

@@ -1,23 +1,28 @@
-"""What an evaluation found, for the admin and the terminal alike."""
+"""An evaluation's results and their statistics, for the admin and the terminal alike."""
 
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from math import sqrt
 from statistics import fmean, median
 from string import ascii_uppercase
 
 from sotto_app.models import Case, Evaluation, Trial
-from sotto_app.services.evaluations import statistics
-from sotto_app.services.evaluations.variants import Variant
+from sotto_app.services.access.caps import describe_spending
+from sotto_app.services.evaluations.checks import find_criterion
+from sotto_app.services.evaluations.trials import Variant, format_count
+
+SIGNIFICANCE = 0.05
+Z = 1.959964  # leaves SIGNIFICANCE in the normal distribution's two tails
 
 PASSED, FAILED, ERROR = Trial.Verdict.PASSED, Trial.Verdict.FAILED, Trial.Verdict.ERROR
-PENDING = Trial.Verdict.PENDING
-FEWEST_TELLING_FLIPS = 6  # With five, all one way, p is still 0.0625.
+PENDING, NOT_RUN = Trial.Verdict.PENDING, Trial.Verdict.NOT_RUN
+MIN_SIGNIFICANT_FLIPS = 6  # With five, all one way, p is still 0.0625.
 
 
 @dataclass(frozen=True, slots=True)
 class Score:
-    """One variant's results. A trial that ended in an error counts in none of its averages."""
+    """One variant's results. An error counts as not passed, and in none of the averages."""
 
     letter: str
     label: str
@@ -29,24 +34,30 @@ class Score:
     seconds: float | None  # the median
 
     @property
+    def total(self) -> int:
+        return self.graded + self.errors
+
+    @property
     def rate(self) -> float | None:
-        return self.passed / self.graded if self.graded else None
+        return self.passed / self.total if self.total else None
 
     @property
     def interval(self) -> tuple[float, float]:
-        return statistics.wilson_interval(self.passed, self.graded) if self.graded else (0, 1)
+        if not self.total:
+            return (0, 1)
+        return compute_wilson_interval(self.passed, self.total)
 
     @property
     def figures(self) -> dict[str, str]:
         low, high = self.interval
         return {
-            "Passed": f"{self.passed}/{self.graded}",
-            "Rate": _shown(self.rate, "{:.0%}"),
-            "95% interval": f"{low:.0%} to {high:.0%}" if self.graded else "-",
+            "Passed": f"{self.passed}/{self.total}",
+            "Rate": _format_rate(self.rate),
+            "95% interval": f"{low:.0%} to {high:.0%}" if self.total else "-",
             "Errors": str(self.errors),
-            "Tokens": _shown(self.tokens, "{:,.0f}"),
-            "Cost": _shown(self.cost, "${:.6f}"),
-            "Latency": _shown(self.seconds, "{:.2f} s"),
+            "Tokens": _format_figure(self.tokens, "{:,.0f}"),
+            "Cost": _format_figure(self.cost, "${:.6f}"),
+            "Latency": _format_figure(self.seconds, "{:.2f} s"),
         }
 
 
@@ -59,8 +70,17 @@ class Row:
     trials: Sequence[Trial]
 
     @property
+    def is_left_out(self) -> bool:
+        """Return whether the spending cap kept some variant from this case."""
+        return any(trial.verdict == NOT_RUN for trial in self.trials)
+
+    @property
     def has_flipped(self) -> bool:
-        return {PASSED, FAILED} <= {trial.verdict for trial in self.trials}
+        return self.has_failed and any(trial.verdict == PASSED for trial in self.trials)
+
+    @property
+    def has_failed(self) -> bool:
+        return any(trial.verdict in (FAILED, ERROR) for trial in self.trials)
 
     @property
     def has_error(self) -> bool:
@@ -73,7 +93,7 @@ class Row:
 
 @dataclass(frozen=True, slots=True)
 class Difference:
-    """A variant against the baseline, on the cases that have a verdict under both."""
+    """A variant against the baseline, on the cases that have ended under both."""
 
     score: Score
     pairs: int
@@ -83,7 +103,7 @@ class Difference:
 
     @property
     def is_noise(self) -> bool:
-        return self.p >= statistics.SIGNIFICANCE
+        return self.p >= SIGNIFICANCE
 
     @property
     def is_regression(self) -> bool:
@@ -100,16 +120,17 @@ class Difference:
     @property
     def evidence(self) -> str:
         if not self.pairs:
-            return "No case has a verdict under both."
+            return "No case has ended under both."
         points = 100 * (self.better - self.worse) / self.pairs
-        chance = "p < 0.001" if self.p < 0.001 else f"p = {self.p:.3f}"
         text = (
-            f"{points:+.1f} points on {self.pairs} paired cases: "
-            f"{self.better} got better and {self.worse} got worse ({chance})."
+            f"{points:+.1f} points on {format_count(self.pairs, 'paired case')}: "
+            f"{self.better} got better and {self.worse} got worse ({format_p(self.p)})."
         )
-        if self.pairs < FEWEST_TELLING_FLIPS:
+        if self.pairs < MIN_SIGNIFICANT_FLIPS:
             return f"{text} So few cases cannot show any difference; add more."
-        return f"{text} Chance alone could do that." if self.is_noise and points else text
+        if self.is_noise and points:
+            return f"{text} Chance alone could do that."
+        return text
 
 
 @dataclass(frozen=True, slots=True)
@@ -117,15 +138,28 @@ class Report:
     scores: Sequence[Score]
     differences: Sequence[Difference]
     rows: Sequence[Row]
-    judge: str
+    evaluation: Evaluation
+    counted: Sequence[Row]  # those that the figures are from
+
+    @property
+    def has_regression(self) -> bool:
+        return any(difference.is_regression for difference in self.differences)
 
     @property
     def flipped(self) -> list[Row]:
         return [row for row in self.rows if row.has_flipped]
 
     @property
+    def failed(self) -> list[Row]:
+        return [row for row in self.rows if row.has_failed]
+
+    @property
     def with_errors(self) -> list[Row]:
         return [row for row in self.rows if row.has_error]
+
+    @property
+    def left_out(self) -> list[Row]:
+        return [row for row in self.rows if row.is_left_out]
 
     @property
     def paused(self) -> list[Row]:
@@ -138,56 +172,82 @@ class Report:
 
     @property
     def is_priced(self) -> bool:
-        """Whether cost can stand against quality. Where a price is unknown, tokens do."""
-        return all(score.cost is not None for score in self.scores if score.graded)
+        """Return whether every variant has a cost, not all of them 0. If not, use tokens."""
+        costs = [score.cost for score in self.scores if score.graded]
+        return None not in costs and any(costs)
 
     @property
     def spending(self) -> list[tuple[Score, float]]:
-        """Each variant that has a pass rate, with what it spent on a case."""
+        """Return each variant that has a pass rate, with what it spent on a case."""
         graded = [score for score in self.scores if score.graded]
-        return [(s, (s.cost if self.is_priced else s.tokens) or 0) for s in graded]
+        if self.is_priced:
+            return [(score, score.cost or 0) for score in graded]
+        return [(score, score.tokens or 0) for score in graded]
 
     @property
     def notes(self) -> list[str]:
-        notes = []
-        if judged := sum(row.case.check_kind == Case.Check.JUDGE for row in self.rows):
+        notes = self._describe_cap()
+        criteria = (find_criterion(row.case.check_kind, row.case.expected) for row in self.rows)
+        if judged := sum(map(bool, criteria)):
             notes.append(
-                f"Model-judged: {judged} of {len(self.rows)} cases were graded by the model "
-                f"{self.judge}, which can be wrong. Its tokens are not counted here."
+                f"Model-judged: {judged:,} of {format_count(len(self.rows), 'case')}, by the model "
+                f"{self.evaluation.judge}, which can be wrong. Its tokens are not counted here."
             )
         if errors := sum(score.errors for score in self.scores):
-            notes.append(f"Errors: {errors}. They count as neither passed nor failed.")
+            notes.append(f"Errors: {errors:,}. An error counts as not passed.")
         if self.pending:
-            notes.append(f"Not finished: {self.pending} runs have no verdict yet.")
+            notes.append(f"Not finished: {format_count(self.pending, 'run')} without a verdict.")
+        return notes
+
+    def _describe_cap(self) -> list[str]:
+        notes = describe_spending(self.evaluation)
+        if count := len(self.left_out):
+            notes.append(
+                f"Not run: {count:,} of {format_count(len(self.rows), 'case')}, as the cap was "
+                "reached. The figures leave out a case unless every variant was run on it."
+            )
         return notes
 
 
-def progress_of(evaluation: Evaluation) -> tuple[int, int]:
-    """How many trials have a verdict, and of how many."""
+def count_progress(evaluation: Evaluation) -> tuple[int, int]:
+    """Return how many trials have a verdict, and how many there are."""
     trials = evaluation.trials
-    return trials.exclude(verdict=PENDING).count(), trials.count()
+    return trials.exclude(verdict__in=(PENDING, NOT_RUN)).count(), trials.count()
 
 
-def report_of(evaluation: Evaluation) -> Report:
+def build_report(evaluation: Evaluation) -> Report:
+    evaluation.refresh_from_db(fields=["spent", "reservations"])
     trials, width = list(evaluation.trials.all()), len(evaluation.variants)
-    columns = [trials[at::width] for at in range(width)]
-    scores = [
-        _score(letter, Variant(**variant), column)
-        for letter, variant, column in zip(
-            ascii_uppercase, evaluation.variants, columns, strict=False
-        )
-    ]
-    raw = [_difference(scores[at], columns[0], columns[at]) for at in range(1, width)]
-    adjusted = statistics.holm_adjusted([difference.p for difference in raw])
-    differences = [replace(each, p=p) for each, p in zip(raw, adjusted, strict=True)]
     rows = [
         Row(at + 1, Case(**case), trials[at * width : (at + 1) * width])
         for at, case in enumerate(evaluation.cases)
     ]
-    return Report(scores, differences, rows, evaluation.judge)
+    counted = [row for row in rows if not row.is_left_out]
+    if evaluation.tuned_setup:  # It ranks the variants, also if it was cancelled half way.
+        counted = [row for row in counted if all(each.verdict != PENDING for each in row.trials)]
+    columns = [[row.trials[at] for row in counted] for at in range(width)]
+    scores = [
+        _build_score(letter, Variant(**variant), column)
+        for letter, variant, column in zip(
+            ascii_uppercase, evaluation.variants, columns, strict=False
+        )
+    ]
+    raw = [_compare_with_baseline(scores[at], columns[0], columns[at]) for at in range(1, width)]
+    adjusted = apply_holm_correction([difference.p for difference in raw])
+    differences = [replace(each, p=p) for each, p in zip(raw, adjusted, strict=True)]
+    return Report(scores, differences, rows, evaluation, counted)
 
 
-def _score(letter: str, variant: Variant, trials: Sequence[Trial]) -> Score:
+def compare_scores(report: Report, baseline: Score, score: Score) -> Difference:
+    """Compare any two variants, with no correction for the number of comparisons."""
+    first, second = (
+        [row.trials[ascii_uppercase.index(each.letter)] for row in report.counted]
+        for each in (baseline, score)
+    )
+    return _compare_with_baseline(score, first, second)
+
+
+def _build_score(letter: str, variant: Variant, trials: Sequence[Trial]) -> Score:
     graded = [trial for trial in trials if trial.is_graded]
     verdicts = Counter(trial.verdict for trial in trials)
     costs = [trial.cost for trial in graded if trial.cost is not None]
@@ -204,12 +264,55 @@ def _score(letter: str, variant: Variant, trials: Sequence[Trial]) -> Score:
     )
 
 
-def _difference(score: Score, baseline: Sequence[Trial], trials: Sequence[Trial]) -> Difference:
+def _compare_with_baseline(
+    score: Score, baseline: Sequence[Trial], trials: Sequence[Trial]
+) -> Difference:
     both = zip(baseline, trials, strict=True)
-    pairs = Counter((a.verdict, b.verdict) for a, b in both if a.is_graded and b.is_graded)
-    better, worse = pairs[FAILED, PASSED], pairs[PASSED, FAILED]
-    return Difference(score, pairs.total(), better, worse, statistics.mcnemar_p(better, worse))
+    ended = [(a.verdict, b.verdict) for a, b in both if PENDING not in (a.verdict, b.verdict)]
+    pairs = Counter((a == PASSED, b == PASSED) for a, b in ended)
+    better, worse = pairs[False, True], pairs[True, False]
+    return Difference(score, pairs.total(), better, worse, compute_mcnemar_p(better, worse))
 
 
-def _shown(value: float | None, form: str) -> str:
-    return "-" if value is None else form.format(value)
+def _format_rate(rate: float | None) -> str:
+    """Return a whole percentage, which is 0% or 100% only if none or all passed."""
+    if rate is not None and 0 < rate < 1:
+        rate = min(max(rate, 0.01), 0.99)
+    return _format_figure(rate, "{:.0%}")
+
+
+def format_p(p: float) -> str:
+    if p < 0.001:
+        return "p < 0.001"
+    return f"p = {p:.3f}"
+
+
+def _format_figure(value: float | None, form: str) -> str:
+    if value is None:
+        return "-"
+    return form.format(value)
+
+
+def compute_wilson_interval(passed: int, total: int) -> tuple[float, float]:
+    """Return the 95% score interval, which holds for few cases and for rates near 0 or 1."""
+    middle = passed + Z**2 / 2
+    spread = Z * sqrt(passed * (total - passed) / total + Z**2 / 4)
+    scale = total + Z**2
+    return max(0.0, (middle - spread) / scale), min(1.0, (middle + spread) / scale)
+
+
+def compute_mcnemar_p(better: int, worse: int) -> float:
+    """Return how often a fair coin would split the flipped cases at least so unevenly."""
+    flipped, ways, tail = better + worse, 1, 0
+    for count in range(min(better, worse) + 1):
+        tail += ways
+        ways = ways * (flipped - count) // (count + 1)
+    return min(1.0, 2 * tail / 2**flipped)
+
+
+def apply_holm_correction(p_values: Sequence[float]) -> list[float]:
+    """Apply Holm's correction, so that more variants do not find more false differences."""
+    adjusted, floor = list(p_values), 0.0
+    for rank, at in enumerate(sorted(range(len(p_values)), key=p_values.__getitem__)):
+        adjusted[at] = floor = max(floor, min(1.0, (len(p_values) - rank) * p_values[at]))
+    return adjusted

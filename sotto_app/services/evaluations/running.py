@@ -1,59 +1,110 @@
-"""Working through an evaluation's pending trials, in a worker or in `sotto eval`."""
+"""Running an evaluation's pending trials under a lease, in a worker or in `sotto eval`."""
 
 import asyncio
+import random
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from functools import partial
 
-from django.conf import settings
+from django.db import transaction
+from django.db.models import Exists, OuterRef, Q, QuerySet
 
-from sotto_app.models import Evaluation, Trial
-from sotto_app.services import database
-from sotto_app.services.evaluations import leases
-from sotto_app.services.evaluations.trials import attempt
-from sotto_app.services.runs.foreground import open_runs
-from sotto_app.services.runs.keeper import keeping
+from sotto_app.models import Evaluation, Run, Trial
+from sotto_app.services.access.caps import build_cap
+from sotto_app.services.evaluations.trials import NOT_RUN, run_trial
+from sotto_app.services.platform import database, leases
+from sotto_app.services.runs import background
+from sotto_app.services.runs.execution import open_runs
 
-CANCEL_SECONDS = 2
-
-
-class _LeaseLost(Exception):
-    pass
+Status = Evaluation.Status
 
 
-async def work_on(evaluation_id: int, after_trial: Callable[[], object] = lambda: None) -> None:
-    """Does nothing if someone else is at it. Each verdict is kept, whatever ends this."""
-    if not (claimed := await database.in_thread(leases.claim, evaluation_id)):
+def find_due(limit: int) -> list[int]:
+    """Return the ids of the oldest evaluations that need a worker."""
+    return list(_filter_due().order_by("pk").values_list("pk", flat=True)[:limit])
+
+
+def _filter_due(reserved: bool = False) -> QuerySet[Evaluation]:
+    """Find evaluations that are new, that lost their worker, or whose paused run has ended."""
+    unfinished_run = Run.objects.filter(pk=OuterRef("run_id"), status__in=Run.UNFINISHED)
+    pending = Trial.objects.filter(evaluation=OuterRef("pk"), verdict=Trial.Verdict.PENDING)
+    can_continue = Exists(pending.exclude(Exists(unfinished_run)))
+    unfinished = Evaluation.objects.filter(status__in=Evaluation.UNFINISHED)
+    due = unfinished.filter(can_continue | ~Q(status=Status.AWAITING_APPROVAL))
+    return leases.exclude_leased(due, reserved)
+
+
+def claim(evaluation_id: int, reserved: bool = False) -> tuple[Evaluation, list[Trial]] | None:
+    """Take an evaluation's lease if it is due, and return it with its pending trials."""
+    for evaluation in leases.claim(_filter_due(reserved).filter(pk=evaluation_id)):
+        return evaluation, _list_pending(evaluation)
+    return None
+
+
+def _list_pending(evaluation: Evaluation) -> list[Trial]:
+    """List the trials case by case, so that a cap leaves every variant the same cases.
+
+    Under a cap the cases are shuffled, since the start of a set is often its easiest part.
+    """
+    pending = list(evaluation.trials.filter(verdict=Trial.Verdict.PENDING))
+    if evaluation.spending_cap is not None:
+        count = len(evaluation.cases)
+        turns = random.Random(0).sample(range(count), count)
+        pending.sort(key=lambda trial: turns[trial.case])
+    return pending
+
+
+def cancel(evaluation: Evaluation) -> None:
+    """Cancel an evaluation and its runs that await approval. Its holder stops within seconds."""
+    unfinished = Evaluation.objects.filter(pk=evaluation.pk, status__in=Evaluation.UNFINISHED)
+    leases.revoke(unfinished, Status.CANCELLED)
+    paused = evaluation.trials.filter(verdict=Trial.Verdict.PENDING).values("run_id")
+    for run_id in Run.objects.filter(pk__in=paused).values_list("pk", flat=True):
+        background.cancel(run_id)
+    paused.update(run_id=None, reason="")
+
+
+async def run_evaluation(
+    evaluation_id: int, after_trial: Callable[[], object] = lambda: None, reserved: bool = False
+) -> None:
+    """Run the pending trials, unless another process holds the lease. Each verdict is saved."""
+    claimed = await database.in_thread(claim, evaluation_id, reserved)
+    if claimed is None:
         return
     evaluation, pending = claimed
-    try:
-        await _one_pass(evaluation, iter(pending), after_trial)
-    except asyncio.CancelledError:
-        with suppress(database.DatabaseDown):  # Its lease will run out instead.
-            await database.in_thread(leases.hand_back, evaluation)
-        raise
+    async with background.LeaseRenewer(open_runs):
+        await leases.run_while_held(
+            evaluation, partial(_run_trials, evaluation, iter(pending), after_trial)
+        )
 
 
-async def _one_pass(
+async def _run_trials(
     evaluation: Evaluation, pending: Iterator[Trial], after_trial: Callable[[], object]
 ) -> None:
-    async def lane() -> None:
+    cap = build_cap(evaluation)
+
+    async def run_one_by_one() -> None:
         for trial in pending:
-            await attempt(evaluation, trial)
-            if not await database.in_thread(leases.record, evaluation, trial):
-                raise _LeaseLost
+            if cap and cap.is_reached and not trial.run_id:
+                continue
+            await run_trial(evaluation, trial, cap)
             after_trial()
 
-    try:
-        async with keeping(open_runs), asyncio.TaskGroup() as tasks:
-            heartbeat = tasks.create_task(_keep_lease(evaluation))
-            await asyncio.wait([tasks.create_task(lane()) for _ in range(evaluation.concurrency)])
-            heartbeat.cancel()
-        await database.in_thread(leases.release, evaluation)
-    except* _LeaseLost:
-        pass
+    async with asyncio.TaskGroup() as group:
+        for _ in range(evaluation.concurrency):
+            group.create_task(run_one_by_one())
+    await database.in_thread(_finish, evaluation)
 
 
-async def _keep_lease(evaluation: Evaluation) -> None:
-    while await database.in_thread(leases.renew, evaluation):
-        await asyncio.sleep(min(CANCEL_SECONDS, settings.SOTTO_LEASE_SECONDS / 3))
-    raise _LeaseLost
+@transaction.atomic
+def _finish(evaluation: Evaluation) -> None:
+    if not leases.lock_if_held(evaluation):
+        return
+    # A trial that is still pending awaits approval if it has a run. If not, the cap came first.
+    pending = evaluation.trials.filter(verdict=Trial.Verdict.PENDING)
+    pending.filter(run_id=None).update(verdict=NOT_RUN.verdict, reason=NOT_RUN.reason)
+    status = Status.COMPLETED
+    if pending.exists():
+        status = Status.AWAITING_APPROVAL
+    elif evaluation.trials.filter(verdict=NOT_RUN.verdict).exists():
+        status = Status.CAPPED
+    leases.revoke(leases.filter_held(evaluation), status)

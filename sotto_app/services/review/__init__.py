@@ -1,1 +1,1 @@
-"""Reading stored runs: finding, telling, rating, counting and exporting them."""
+"""Reading stored runs: search, timelines, comparisons, statistics and exports."""

@@ -1,1 +1,1 @@
-"""Defining, offering and calling server-side tools."""
+"""Server-side tools: their kinds, and the registry that offers and calls them."""

@@ -1,133 +1,146 @@
-"""Giving a row to each tool that is defined elsewhere, so that it can be flagged and attached.
+"""Registering the tools that each kind lists, and checking their health.
 
-A row outlives its definition, so that a tool which comes back still needs its approval.
+A tool that is defined elsewhere gets a row too, so that it can be flagged and attached. The row
+outlives the definition, so that a tool which comes back still needs its approval.
 """
 
 import asyncio
-import logging
-import shutil
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
-from itertools import count
+from collections.abc import Awaitable, Collection, Iterable, Mapping
+from dataclasses import dataclass
 
-from django.conf import settings
-from django.core.exceptions import ImproperlyConfigured
 from django.db import transaction
-from django.utils import timezone
 
-from sotto_app.core.equipment import ToolSpec
-from sotto_app.models import McpServer, Memory, Skill, Tool
-from sotto_app.models.fields import UnreadableSecret, storable
-from sotto_app.models.tools import BUILT_IN_NAMES, NAME_LENGTH
-from sotto_app.services import cache
-from sotto_app.services.tools.binding import bind_server, python_tool
-from sotto_app.services.tools.policy import address_policy, listens_on_loopback
-from sotto_app.tools.mcp import discover_tools
-from sotto_app.tools.schemas import check_parameters
-from sotto_app.tools.stigmem.specs import SPECS
-from sotto_app.tools.tool import ToolError
+from sotto_app.core.codec import make_storable
+from sotto_app.core.plan import (
+    ToolSpec,
+)
+from sotto_app.models import DeletedTool, McpServer, Skill, Tool
+from sotto_app.models.fields import UnreadableSecret
+from sotto_app.models.tools import BUILT_IN_NAMES, MAX_NAME_LENGTH
+from sotto_app.services.platform.cache import invalidate
+from sotto_app.services.tools.kinds import (
+    MCP_KIND,
+    list_server_tools,
+)
+from sotto_app.services.tools.registry import TOOL_KINDS, build_address_policy, is_local_only
+from sotto_app.tools.tool import ToolError, ToolListing
 
-logger = logging.getLogger(__name__)
+CHECK_TIMEOUT_SECONDS = 15
 
 
 @dataclass(frozen=True, slots=True)
 class Discovery:
+    """How many tools an MCP server listed, how many were new, and which were skipped."""
+
     listed: int
     new: int
-    left_out: dict[str, str] = field(default_factory=dict)  # by name, with the reason
+    skipped: Mapping[str, str]  # The reason, by a tool's name.
 
 
-def register_declared() -> None:
-    """At each start: the tools that the settings declare. Raises ImproperlyConfigured."""
-    try:
-        functions = {path: python_tool(path).spec for path in settings.SOTTO_PYTHON_TOOLS}
-    except ToolError as error:
-        raise ImproperlyConfigured(f"SOTTO_PYTHON_TOOLS: {error}") from None
-    register_memory()
-    _register(functions, Tool.Kind.PYTHON)
-    for name in settings.SOTTO_MCP_SERVERS:
-        try:
-            _register_command(name)
-        except ToolError as error:
-            reason = str(error).partition("\n")[0]
-            raise ImproperlyConfigured(f"SOTTO_MCP_SERVERS: '{name}': {reason}") from None
-    for server in McpServer.objects.filter(url="").exclude(name__in=settings.SOTTO_MCP_SERVERS):
-        _register({}, Tool.Kind.MCP, server)
+def register_declared(kind_names: Iterable[str] = TOOL_KINDS) -> None:
+    """Register the tools that the named kinds list, or that every kind lists.
+
+    Sotto calls this at each start. It raises ImproperlyConfigured for a wrong setting.
+    """
+    policy = build_address_policy(is_local_only())
+    for name in kind_names:
+        for listing in TOOL_KINDS[name].list_tools(policy):
+            _save_listing(name, listing)
+    invalidate(Skill.cache_topic)  # The starter skill `memory` fires only while memory is on.
 
 
-def register_memory() -> None:
-    _register({spec.name: spec for spec in SPECS} if Memory.is_on() else {}, Tool.Kind.MEMORY)
-    cache.changed(Skill.cache_topic)  # The starter skill fires only while memory is on.
+def register_server_tools(server: McpServer) -> Discovery:
+    """Ask an MCP server for its tools and register them, or raise ToolError.
 
-
-def _register_command(name: str) -> None:
-    declared = settings.SOTTO_MCP_SERVERS[name]
-    command, path = declared["command"], declared.get("env", {}).get("PATH")
-    if "cwd" not in declared and not shutil.which(command, path=path):
-        raise ToolError(f"There is no program '{command}'. Its arguments belong in \"args\".")
-    server, _ = McpServer.objects.get_or_create(name=name)
-    if server.url:
-        raise ToolError("A server in the admin has this name. Choose another.")
-    try:
-        for tool, reason in discover(server).left_out.items():
-            logger.warning("The MCP server %s's tool %r is left out. %s", name, tool, reason)
-    except ToolError as error:
-        if server.discovered_at is None:
-            raise
-        # It has worked before, so its bad moment should not keep the whole gateway down.
-        logger.warning("The MCP server %s keeps the tools it last listed. %s", name, error)
-
-
-def discover(server: McpServer) -> Discovery:
-    """Ask a server for its tools. Raises ToolError. It waits, so call it outside a transaction."""
-    try:
-        bound = bind_server(server, address_policy(listens_on_loopback()))
-    except UnreadableSecret as error:
-        raise ToolError(str(error)) from None
-    specs, left_out = {}, {}
-    for tool in asyncio.run(discover_tools(bound)):
-        try:
-            check_parameters(tool.spec.parameters)
-            specs[storable(tool.remote_name)] = tool.spec
-        except ValueError as error:
-            left_out[tool.spec.name] = storable(str(error))
-    new = _register(specs, Tool.Kind.MCP, server)
-    server.discovered_at = timezone.now()
-    server.save(update_fields=["discovered_at"])
-    return Discovery(len(specs), new, left_out)
+    This waits for the network, so call it outside of a transaction.
+    """
+    listing = list_server_tools(server, build_address_policy(is_local_only()))
+    return Discovery(len(listing.specs), _save_listing(MCP_KIND, listing), listing.skipped)
 
 
 @transaction.atomic
-def _register(specs: Mapping[str, ToolSpec], kind: str, server: McpServer | None = None) -> int:
-    """Make the rows of one source match its `specs`, and count the new ones."""
-    cache.changed(Tool.cache_topic)  # First, since its row lock lets in one process at a time.
-    rows = {tool.source_name: tool for tool in Tool.objects.filter(kind=kind, server=server)}
+def _save_listing(kind_name: str, listing: ToolListing) -> int:
+    """Add, update and withdraw one source's rows to match its listing. Return how many are new."""
+    invalidate(Tool.cache_topic)  # First, since its row lock lets in one process at a time.
+    server = None
+    if listing.server_name:
+        server = McpServer.objects.get(name=listing.server_name)
+    rows = {tool.source_name: tool for tool in Tool.objects.filter(kind=kind_name, server=server)}
+    for source_name, tool in rows.items():
+        spec = listing.specs.get(source_name)
+        tool.withdrawn = spec is None
+        if spec:
+            tool.description = make_storable(spec.description)
+            tool.parameters = spec.parameters
+        tool.save(update_fields=["withdrawn", "description", "parameters"])
+
+    deleted = DeletedTool.objects.filter(kind=kind_name, server_name=listing.server_name)
+    earlier = dict(deleted.values_list("source_name", "flags"))
     taken = {*BUILT_IN_NAMES, *Tool.objects.values_list("name", flat=True)}
-    new = [source_name for source_name in specs if source_name not in rows]
-    for source_name in new:
-        spec = specs[source_name]
-        name = next(n for n in _names(spec.name, str(server or kind)) if n not in taken)
+    new_specs = {name: spec for name, spec in listing.specs.items() if name not in rows}
+    for source_name, spec in new_specs.items():
+        name = _choose_free_name(spec.name, listing.server_name or kind_name, taken)
         taken.add(name)
-        rows[source_name] = Tool(
+        Tool.objects.create(
             name=name,
-            kind=kind,
+            kind=kind_name,
             server=server,
             source_name=source_name,
-            enabled=not (server and server.url),  # A remote server's tools wait to be chosen.
-            read_only=spec.read_only,
-            retry_safe=spec.retry_safe,
+            description=make_storable(spec.description),
+            parameters=spec.parameters,
+            **_choose_flags(spec, listing.enabled, earlier.get(source_name, {})),
         )
-    for source_name, tool in rows.items():
-        tool.withdrawn = source_name not in specs
-        if defined := specs.get(source_name):
-            tool.description, tool.parameters = storable(defined.description), defined.parameters
-        tool.save(update_fields=["withdrawn", "description", "parameters"] if tool.pk else None)
-    return len(new)
+    deleted.filter(source_name__in=new_specs).delete()
+    return len(new_specs)
 
 
-def _names(wanted: str, source: str) -> Iterator[str]:
-    if wanted:
-        yield wanted[:NAME_LENGTH]
-    for number in count(1):
-        suffix = f"_{number}" if number > 1 else ""
-        yield f"{source}_{wanted}"[: NAME_LENGTH - len(suffix)] + suffix
+def _choose_flags(spec: ToolSpec, enabled: bool, earlier: Mapping[str, bool]) -> dict[str, bool]:
+    """Return a new row's flags: the stricter of its source's, and its own before a deletion."""
+    return {
+        "enabled": enabled and earlier.get("enabled", True),
+        "read_only": spec.read_only and earlier.get("read_only", True),
+        "retry_safe": spec.retry_safe and earlier.get("retry_safe", True),
+        "needs_approval": spec.needs_approval or earlier.get("needs_approval", False),
+    }
+
+
+def _choose_free_name(wanted: str, prefix: str, taken: Collection[str]) -> str:
+    """Return the first name not taken of `wanted`, `prefix_wanted`, `prefix_wanted_2` and so on."""
+    if wanted and wanted[:MAX_NAME_LENGTH] not in taken:
+        return wanted[:MAX_NAME_LENGTH]
+    prefixed = f"{prefix}_{wanted}"
+    name, number = prefixed[:MAX_NAME_LENGTH], 1
+    while name in taken:
+        number += 1
+        suffix = f"_{number}"
+        name = prefixed[: MAX_NAME_LENGTH - len(suffix)] + suffix
+    return name
+
+
+@dataclass(frozen=True, slots=True)
+class ToolCheck:
+    subject: str
+    ok: bool
+    detail: str
+
+
+def check_tools(kind_names: Iterable[str] = TOOL_KINDS) -> list[ToolCheck]:
+    """Run the health checks of the named tool kinds, or of every kind, all at the same time."""
+    policy = build_address_policy(is_local_only())
+    checks: dict[str, Awaitable[str]] = {}
+    for name in kind_names:
+        checks |= TOOL_KINDS[name].build_health_checks(policy)
+
+    async def run_all() -> list[ToolCheck]:
+        return await asyncio.gather(*(_run_check(*entry) for entry in checks.items()))
+
+    return asyncio.run(run_all())
+
+
+async def _run_check(subject: str, check: Awaitable[str]) -> ToolCheck:
+    try:
+        return ToolCheck(subject, True, await asyncio.wait_for(check, CHECK_TIMEOUT_SECONDS))
+    except TimeoutError:
+        return ToolCheck(subject, False, f"It did not answer in {CHECK_TIMEOUT_SECONDS} seconds.")
+    except (ToolError, UnreadableSecret) as error:
+        return ToolCheck(subject, False, str(error))

@@ -29,7 +29,8 @@
   async function reply(turn, messages) {
     const body = new URLSearchParams(new FormData(form));
     body.set("messages", JSON.stringify(messages));
-    const response = await fetch(form.action, { method: "POST", body, signal: underWay.signal });
+    const headers = { "X-Requested-With": "fetch" };
+    const response = await fetch(form.action, { method: "POST", body, headers, signal: underWay.signal });
     const kind = response.headers.get("Content-Type") ?? "";
     if (!kind.includes("json")) throw new Error("Sotto refused this. Reload the page and try again.");
     if (!response.ok) throw new Error((await response.json()).error);
@@ -38,9 +39,27 @@
       if (line.error) throw new Error(line.error);
       show(turn, line);
       if (wasAtEnd) byId("send").scrollIntoView({ block: "nearest" });
+      if (line.follow) return follow(turn, line);
       if (line.html) return line.reply;
     }
     throw new Error("The connection ended before the reply did.");
+  }
+
+  // A run that paused for approval goes on in a worker, so its outcome is asked for.
+  async function follow(turn, line) {
+    const { signal } = underWay;
+    while (line.follow) {
+      await new Promise((resolve) => setTimeout(resolve, 1000));
+      const response = await fetch(line.follow, { signal, redirect: "manual" }).catch(() => null);
+      signal.throwIfAborted();
+      if (response?.status === 404) throw new Error("This run has been deleted.");
+      if (!response?.ok) continue;
+      const latest = await response.json();
+      if (latest.error) throw new Error(latest.error);
+      if (latest.html !== line.html) show(turn, latest);
+      line = latest;
+    }
+    return line.reply;
   }
 
   function setBusy(isBusy) {
@@ -63,7 +82,7 @@
       history = [...messages, { role: "assistant", content: await reply(turn, messages) }];
     } catch (error) {
       const textContent = error.name === "AbortError" ? "Stopped." : error.message;
-      Object.assign(turn.querySelector(".trying-problem"), { textContent, hidden: false });
+      Object.assign(turn.querySelector(".error-text"), { textContent, hidden: false });
       byId("message").value ||= text; // The turn does not count, so it can be sent again.
     }
     setBusy(false);

@@ -2,12 +2,15 @@
 
 const FOLD_PIXELS = 320;
 const POLL_MILLISECONDS = 1000;
+const TYPING_MILLISECONDS = 400;
+const NOT_SAVED = { 400: "Not saved: the note is too long.", 404: "Not saved: this run has been deleted." };
 
 // Long text folds. It is measured whenever its size changes: its step is opened, or the window resized.
 const unfolded = new Set(); // by id where there is one, since a live update replaces the element
 const buttons = new WeakMap();
-let linkedStep = document.getElementById(location.hash.slice(1))?.closest("section, p");
-linkedStep?.querySelector("details")?.setAttribute("open", "");
+let linkedStep = document.getElementById(location.hash.slice(1))?.closest("section, p, .review-tool");
+linkedStep?.closest("details")?.setAttribute("open", "");
+linkedStep?.querySelector(".review-entry > details")?.setAttribute("open", "");
 
 const folding = new ResizeObserver((entries) => {
   if (!entries.some(({ contentRect }) => contentRect.height)) return; // The theme hides the page at first.
@@ -17,6 +20,12 @@ const folding = new ResizeObserver((entries) => {
     linkedStep?.scrollIntoView(); // Folding has moved it.
     linkedStep = null;
   });
+});
+
+// A link to a folded tool call opens it.
+document.addEventListener("click", ({ target }) => {
+  const linked = target.hash && document.getElementById(target.hash.slice(1));
+  if (linked) linked.closest("details")?.setAttribute("open", "");
 });
 
 function fold(text, isLong) {
@@ -44,25 +53,68 @@ watchLongText(document);
 
 // A rating is saved as it is given. Saves go in order, and leaving by keyboard waits for them.
 const rating = document.getElementById("rating");
+const readRating = () => ({ score: rating.elements.score.value, note: rating.elements.note.value });
+const stored = rating && {
+  score: rating.querySelector("[name=score][checked]")?.value ?? "",
+  note: rating.elements.note.defaultValue,
+};
+const findUnsaved = () => Object.entries(readRating()).filter(([name, value]) => value !== stored[name]);
 let saved = Promise.resolve(true);
+let typing;
 
-function saveRating() {
-  const body = new FormData(rating);
-  const status = rating.querySelector("[role=status]");
-  const request = { method: "POST", body, keepalive: true, headers: { Accept: "application/json" } };
-  saved = saved.then(async () => {
-    const response = await fetch(rating.action, request).catch(() => null);
-    const isSaved = response?.status === 204;
-    status.textContent = isSaved ? "Saved" : "Not saved. Reload the page and try again.";
-    return isSaved;
-  });
+function showRatingStatus(text) {
+  rating.querySelector("[role=status]").textContent = text;
 }
 
-for (const type of ["change", "submit", "reset"]) {
-  rating?.addEventListener(type, (event) => {
-    if (type !== "change") event.preventDefault();
-    if (type === "reset") rating.querySelectorAll("[name=score]").forEach((score) => (score.checked = false));
+async function sendRating() {
+  const changes = Object.fromEntries(findUnsaved());
+  if (findUnsaved().length) {
+    // The cookie, unlike the form, has the token of a sign-in made since in another tab.
+    const token = document.cookie.match(/(?:^|; )csrftoken=([^;]+)/)?.[1] ?? rating.elements.csrfmiddlewaretoken.value;
+    const body = new URLSearchParams({ ...changes, replaced_note: stored.note, csrfmiddlewaretoken: token });
+    const headers = { Accept: "application/json", "X-Requested-With": "fetch" };
+    const request = { method: "POST", body, headers, redirect: "manual" };
+    const response = await fetch(rating.action, request).catch(() => null);
+    if (response?.status === 409) {
+      stored.note = await response.text();
+      rating.elements.note.value = `${stored.note}\n${rating.elements.note.value}`;
+      showRatingStatus("Not saved: you wrote a note in another tab. Both are above. Press Save.");
+      return false;
+    }
+    if (response?.status !== 204) {
+      showRatingStatus(NOT_SAVED[response?.status] ?? "Not saved. Sign in again in another tab if need be, and press Save.");
+      return false;
+    }
+    Object.assign(stored, changes);
+  }
+  if (!findUnsaved().length) showRatingStatus("Saved");
+  return true;
+}
+
+function saveRating() {
+  clearTimeout(typing);
+  saved = saved.then(sendRating);
+}
+
+if (rating) {
+  rating.addEventListener("input", () => {
+    showRatingStatus("Saving…");
+    clearTimeout(typing);
+    typing = setTimeout(saveRating, TYPING_MILLISECONDS);
+  });
+  rating.addEventListener("change", saveRating);
+  rating.addEventListener("submit", (event) => {
+    event.preventDefault();
     saveRating();
+  });
+  document.getElementById("no-score").addEventListener("click", () => {
+    rating.querySelectorAll("[name=score]").forEach((score) => (score.checked = false));
+    saveRating();
+  });
+  addEventListener("beforeunload", (event) => {
+    if (!findUnsaved().length) return;
+    saveRating();
+    event.preventDefault();
   });
 }
 

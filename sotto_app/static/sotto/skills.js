@@ -1,15 +1,52 @@
-// The skill workshop: the editor's preview, "Try a request", and the preview of an import.
+// The skill pages: the editor, "Try a request", and the preview of an import.
 
 const editor = document.getElementById("skill_form");
 const trial = document.getElementById("try-form");
+const answers = document.getElementById("answer-form");
 const importer = document.getElementById("import-form");
 
-async function post(url, body, signal) {
-  const response = await fetch(url, { method: "POST", body, signal });
-  if (response.redirected) throw new Error("You are signed out. Sign in again in another tab.");
+function check(response) {
+  if (response.redirected) {
+    throw new Error("You are signed out. Sign in again in another tab, then try again here.");
+  }
   if (response.status === 403) throw new Error("You are not allowed to do this.");
   if (!response.ok) throw new Error(`Sotto answered with the error ${response.status}.`);
   return response;
+}
+
+// Signing in again changes the CSRF token, so each request asks for the current one.
+async function fetchToken() {
+  const url = document.querySelector("meta[name=skill-session]").content;
+  return (await check(await fetch(url)).json()).token;
+}
+
+async function post(url, body, signal) {
+  body.set("csrfmiddlewaretoken", await fetchToken());
+  const headers = { "X-Requested-With": "fetch" };
+  return check(await fetch(url, { method: "POST", body, signal, headers }));
+}
+
+// Sends a form once, and only while signed in: the sign-in page would drop what it holds.
+function guard(form, beforeSending = async () => {}) {
+  const refusal = Object.assign(document.createElement("div"), { className: "skill-refusal" });
+  let state = "idle";
+  form.addEventListener("submit", async (event) => {
+    if (state === "checked") return void (state = "sent");
+    event.preventDefault();
+    if (state !== "idle") return;
+    state = "checking";
+    try {
+      form.elements.csrfmiddlewaretoken.value = await fetchToken();
+      await beforeSending();
+      state = "checked";
+      form.requestSubmit(event.submitter);
+    } catch (error) {
+      state = "idle";
+      say(refusal, error.message);
+      (event.submitter?.parentElement ?? form).append(refusal);
+    }
+  });
+  addEventListener("pageshow", () => (state = "idle"));
 }
 
 function say(place, message) {
@@ -34,8 +71,8 @@ function filler(place, fill = async (response) => (place.innerHTML = await respo
   };
 }
 
-function setUpEditor() {
-  const { body, csrfmiddlewaretoken } = editor.elements;
+function setUpPreview() {
+  const { body } = editor.elements;
   const [toggle, preview, size] = ["toggle", "preview", "size"].map((part) =>
     document.getElementById(`body-${part}`),
   );
@@ -44,10 +81,7 @@ function setUpEditor() {
     preview.innerHTML = result.html;
     size.textContent = result.size;
   });
-  const refresh = () => {
-    const fields = { body: body.value, csrfmiddlewaretoken: csrfmiddlewaretoken.value };
-    fill(editor.dataset.preview, new URLSearchParams(fields));
-  };
+  const refresh = () => fill(editor.dataset.preview, new URLSearchParams({ body: body.value }));
   let timer;
   body.addEventListener("input", () => {
     clearTimeout(timer);
@@ -60,10 +94,77 @@ function setUpEditor() {
     toggle.textContent = showing ? "Write" : "Preview";
     if (showing) refresh();
   });
+}
 
-  let unsaved = Boolean(document.querySelector("[role=alert]"));
-  editor.addEventListener("input", () => (unsaved = true));
-  editor.addEventListener("submit", () => (unsaved = false));
+// Keeps what is typed in this tab's storage, which outlasts a reload and a visit to the sign-in page.
+function setUpEditor() {
+  const { owner, shown, attach } = editor.dataset;
+  const key = `sotto-skill:${owner}:${shown}`;
+  const ofThePage = ["csrfmiddlewaretoken", "editing", "undelete"];
+  const isKept = (name, value) => typeof value === "string" && !ofThePage.includes(name);
+  const files = document.getElementById("skill-files");
+  const notice = document.getElementById("restored");
+  let unsaved = false;
+  let uploading = Promise.resolve();
+
+  function remember() {
+    unsaved = true;
+    const entries = [...new FormData(editor)].filter((entry) => isKept(...entry));
+    try {
+      sessionStorage.setItem(key, JSON.stringify(entries));
+    } catch {
+      sessionStorage.removeItem(key); // The storage is full, and an older copy would mislead.
+    }
+  }
+
+  function forget() {
+    unsaved = false;
+    sessionStorage.removeItem(key);
+  }
+
+  async function refreshFiles() {
+    files.querySelector(".sotto-card")?.remove();
+    try {
+      files.innerHTML = await (await post(attach, new FormData(editor))).text();
+      editor.elements.upload.value = "";
+      remember();
+    } catch (error) {
+      const place = files.appendChild(document.createElement("div"));
+      say(place, error.message);
+    }
+  }
+
+  function restore(entries) {
+    const stored = new URLSearchParams(entries);
+    for (const field of editor.querySelectorAll("input[name], textarea[name]")) {
+      if (field.type === "checkbox") field.checked = stored.getAll(field.name).includes(field.value);
+      else if (field.type !== "file" && stored.has(field.name)) field.value = stored.get(field.name);
+    }
+    unsaved = true;
+    notice.hidden = false;
+    uploading = refreshFiles();
+  }
+
+  // A reload must show the same version, even if someone has started a draft since.
+  const address = new URL(location);
+  address.searchParams.set("show", shown);
+  history.replaceState(null, "", address);
+
+  const stored = sessionStorage.getItem(key);
+  if (stored) restore(JSON.parse(stored));
+  else if ("unsaved" in editor.dataset) remember();
+  notice.querySelector("button").addEventListener("click", () => {
+    forget();
+    location.assign(address);
+  });
+  editor.addEventListener("input", remember);
+  editor.elements.upload.addEventListener("change", () => {
+    uploading = uploading.then(refreshFiles);
+  });
+  guard(editor, async () => {
+    await uploading;
+    forget();
+  });
   addEventListener("beforeunload", (event) => unsaved && event.preventDefault());
 }
 
@@ -73,6 +174,7 @@ function setUpTrial() {
     result.innerHTML = await response.text();
     for (const update of result.querySelectorAll("[data-sets]")) {
       editor.elements[update.dataset.sets].value = update.value;
+      editor.dispatchEvent(new Event("input"));
     }
   });
   trial.addEventListener("submit", (event) => {
@@ -89,6 +191,36 @@ function setUpTrial() {
     trial.requestSubmit();
   });
   if (trial.elements.text.value) trial.requestSubmit();
+}
+
+// Sends one request to the playground for each version, and shows the answers side by side.
+function setUpAnswers(form) {
+  const columns = [...form.querySelectorAll("[data-version]")].map((column) => {
+    const place = column.lastElementChild;
+    const fill = filler(place, async (response) => {
+      const lines = (await response.text()).trim().split("\n").map((line) => JSON.parse(line));
+      const { html, error } = lines.at(-1);
+      if (!html) throw new Error(error ?? "The connection ended before the reply did.");
+      place.innerHTML = html;
+      const link = { href: lines[0].run, textContent: "Open the run", className: "sotto-link" };
+      place.append(Object.assign(document.createElement("a"), link));
+    });
+    return { place, fill, named: column.dataset.version };
+  });
+  form.addEventListener("submit", async (event) => {
+    event.preventDefault();
+    const { text, model } = form.elements;
+    const button = form.querySelector("button");
+    const messages = JSON.stringify([{ role: "user", content: text.value }]);
+    button.disabled = true;
+    await Promise.all(
+      columns.map(({ place, fill, named }) => {
+        place.textContent = "Answering…";
+        return fill(form.action, new URLSearchParams({ model: model.value, named, messages }));
+      }),
+    );
+    button.disabled = false;
+  });
 }
 
 function setUpImport() {
@@ -110,6 +242,11 @@ function setUpImport() {
   });
 }
 
-if (document.getElementById("body-toggle")) setUpEditor();
+if (document.getElementById("body-toggle")) {
+  setUpPreview();
+  setUpEditor();
+}
+for (const form of document.querySelectorAll("form[data-guarded]:not(#skill_form)")) guard(form);
 if (trial) setUpTrial();
+if (answers) setUpAnswers(answers);
 if (importer) setUpImport();

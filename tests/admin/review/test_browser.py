@@ -3,10 +3,10 @@ import threading
 import pytest
 from playwright.sync_api import expect
 
-from sotto_app.core.steps import Step
+from sotto_app.core.steps import RemarkStep, ThinkingStep
 from sotto_app.models import Rating
-from sotto_app.services.runs.storage import store
-from sotto_app.services.runs.storage.change import Change
+from sotto_app.services.traces import storage
+from sotto_app.services.traces.storage import Change
 from tests.support.client import user
 from tests.support.runs import planned, reaches, steps
 from tests.support.tools import add_tool
@@ -35,6 +35,35 @@ def test_a_reviewer_searches_rates_and_moves_on_by_keyboard(sotto, server, admin
     expect(page.locator("[name=note]")).to_have_value("junk")
 
 
+def test_a_note_is_saved_while_it_is_typed_and_a_stale_tab_loses_nothing(sotto, server, admin_page):
+    url, page = f"{server}{RUNS}{sotto.chat().run_id}/", admin_page
+    page.goto(url)
+    stale = page.context.new_page()
+    stale.goto(url)
+    page.keyboard.type("2nWrong sum")
+    expect(page.locator("#rating [role=status]")).to_have_text("Saved")
+    assert Rating.objects.get().note == "Wrong sum"
+    stale.keyboard.type("3")
+    expect(stale.locator("#rating [role=status]")).to_have_text("Saved")
+    assert Rating.objects.values_list("score", "note").get() == (3, "Wrong sum")
+    stale.fill("[name=note]", "Rude")
+    expect(stale.locator("[name=note]")).to_have_value("Wrong sum\nRude")
+    stale.click("#rating >> text=Save >> nth=0")
+    expect(stale.locator("#rating [role=status]")).to_have_text("Saved")
+    assert Rating.objects.get().note == "Wrong sum\nRude"
+
+
+def test_a_note_typed_after_the_login_expired_is_not_called_saved(sotto, server, admin_page):
+    admin_page.goto(f"{server}{RUNS}{sotto.chat().run_id}/")
+    admin_page.context.clear_cookies(name="sessionid")
+    admin_page.fill("[name=note]", "Late")
+    expect(admin_page.locator("#rating [role=status]")).to_contain_text("Not saved")
+    with admin_page.expect_event("dialog") as warning:
+        admin_page.evaluate("setTimeout(() => location.reload())")
+    warning.value.dismiss()
+    expect(admin_page.locator("[name=note]")).to_have_value("Late")
+
+
 def test_a_run_updates_live_after_an_edited_approval(
     sotto, server, admin_page, upstream, new_upstream, worker
 ):
@@ -55,11 +84,37 @@ def test_a_run_updates_live_after_an_edited_approval(
     assert tool.bodies == [{"sum": 1}]
 
 
+def test_the_playground_goes_on_after_an_approval(
+    sotto, server, admin_page, upstream, new_upstream, worker
+):
+    add_tool(sotto, tool := new_upstream(), "pay", needs_approval=True)
+    tool.will(Raw(b"Receipt 7"))
+    upstream.will(Say(tool_calls=[call("pay", sum=5)]), Say("All paid."), Say("Welcome."))
+    page = admin_page
+    page.goto(f"{server}/admin/playground/")
+    page.fill("[name=model]", "scripted")
+    page.select_option("[name=tools]", "pay", force=True)
+    page.fill("#message", "Pay")
+    page.click("#send")
+    expect(page.locator("#turns")).to_contain_text("Awaiting approval")
+    with page.expect_popup() as opened:
+        page.click("text=Open this run")
+    opened.value.click("button[value=approve]")
+    expect(page.locator("#turns")).to_contain_text("All paid.")
+    page.fill("#message", "Thanks")
+    page.click("#send")
+    expect(page.locator("#turns")).to_contain_text("Welcome.")
+    assert [each["content"] for each in upstream.bodies[-1]["messages"][-3:-1]] == [
+        "Receipt 7",
+        "All paid.",
+    ]
+
+
 @pytest.fixture
 def long_run(sotto):
     run, long = planned(sotto), "A line.\n\n" * 40
-    story = [Step(kind, text=long) for _ in range(40) for kind in ("remark", "thinking")]
-    store.write([Change(run, story, status="completed")])
+    steps = [kind(text=long) for _ in range(40) for kind in (RemarkStep, ThinkingStep)]
+    storage.write([Change(run, steps, status="completed")])
     return run.id
 
 
@@ -109,10 +164,15 @@ def test_html_scripts_and_images_stay_inert_on_every_page(
     client.post(f"/api/runs/{waiting}/feedback/", json={"score": 1, "note": markup})
 
     tails = ["", f"?q={markup}&model={markup}&since={markup}", f"{failed}/", f"{waiting}/"]
-    tails += [f"{waiting}/{tail}/" for tail in ("conversation", "messages", "live")]
+    tails += [f"{waiting}/{tail}/" for tail in ("messages", "messages/0", "live")]
+    sessions = ["", f"{waiting}/", f"{failed}/", f"?order={markup}&after={markup}"]
     last = len(steps(first.run_id)) - 1
     tails += [f"{first.run_id}/{tail}" for tail in ("", f"steps/{last}/", "steps/0/request/")]
-    for path in ["/admin/", *(RUNS + tail for tail in tails)]:
+    for path in [
+        "/admin/",
+        *(f"/admin/sessions/{tail}" for tail in sessions),
+        *(RUNS + tail for tail in tails),
+    ]:
         response = page.goto(server + path)
         assert response.status == 200 and "data-planted" in response.text(), path
         live = "[data-planted], body img[src^=http], [href^='javascript:alert']"

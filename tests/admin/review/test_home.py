@@ -9,7 +9,7 @@ from django.core.management import call_command
 from django.db import connection
 
 from benchmarks.seeding import seed_runs
-from sotto_app.admin.navigation import sidebar
+from sotto_app.admin.pages import build_sidebar
 from sotto_app.models import Model, Run, SearchEntry, Tally
 from sotto_app.services.review import indexing
 from tests.support.environment import eventually
@@ -37,13 +37,13 @@ def test_runs_that_just_ended_are_counted_by_model_and_skill(sotto, reviewer, up
     assert sums == {"priced": (2, 1, 27, 0.02), "terse": (1, 0, 27, 0.02)}
 
 
-def test_typical_and_slow_times_are_within_a_twentieth(reviewer):
+def test_p50_and_p95_are_within_a_twentieth(reviewer):
     seed_runs(100, indexed=False)
     for number, id in enumerate(Run.objects.values_list("id", flat=True), 1):
         Run.objects.filter(id=id).update(duration_ms=number * 1000, status="completed", model="m")
     Run.objects.update(created_at=Run.objects.first().created_at)
     ((_, sums),) = reviewer.get("/admin/", {"period": "week"}).context["tables"]["model"]
-    assert (sums.median_seconds, sums.slow_seconds) == pytest.approx((50, 95), rel=0.05)
+    assert (sums.p50_seconds, sums.p95_seconds) == pytest.approx((50, 95), rel=0.05)
 
 
 def test_indexers_side_by_side_count_each_run_once(transactional_db):
@@ -70,10 +70,17 @@ def test_skills_that_never_fire_are_listed(sotto, member):
     assert re.findall(r'class="review-skill"[^>]*>(\w+)', page) == ["unused"]
 
 
-TRYING = {"Playground", "Test sets", "Evaluations"}
+ADMINISTERED = {
+    "skillsource",
+    "team",
+    "auditentry",
+    "providergroup",
+}  # Only superusers have these.
+TEST = {"Playground", "Test sets", "Evaluations"}
 PAGES = {
-    "Skill author": {"Skills", *TRYING},
-    "Reviewer": {"Runs", *TRYING},
+    "Skill author": {"Skills", "Judges", *TEST},
+    "Reviewer": {"Runs", "Sessions", "Judges", *TEST},
+    "Approver": {"Runs", "Sessions"},
     "Operator": {"Upstreams", "Models", "API keys", "Tools", "MCP servers", "Memory"},
 }
 
@@ -81,7 +88,7 @@ PAGES = {
 @pytest.mark.parametrize("group", PAGES)
 def test_a_group_sees_only_its_own_pages(sotto, member, group, admin_user):
     client, run = member(group), sotto.chat("A private question").run_id
-    home, everything = client.get("/admin/").text, sidebar(SimpleNamespace(user=admin_user))
+    home, everything = client.get("/admin/").text, build_sidebar(SimpleNamespace(user=admin_user))
     for page in (page for section in everything for page in section["items"]):
         title, url, is_own = page["title"], page["link"], page["title"] in PAGES[group]
         if url != "/admin/":
@@ -95,16 +102,21 @@ def test_a_group_sees_only_its_own_pages(sotto, member, group, admin_user):
         "export/",
     ):
         status = client.get(f"/admin/sotto_app/run/{tail}").status_code
-        assert status == (200 if group == "Reviewer" else 403), tail
+        assert status == (200 if group in ("Reviewer", "Approver") else 403), tail
+    assert client.get(f"/admin/sessions/{run}/").status_code == status
     for action in ("rate", "cancel", "decide"):
         status = client.post(f"/admin/sotto_app/run/{run}/{action}/").status_code
-        assert status == (302 if group == "Reviewer" else 403), action
+        assert status == (
+            302 if group == ("Reviewer" if "rate" in action else "Approver") else 403
+        ), action
 
 
 def test_every_page_of_sottos_own_belongs_to_a_group(db):
     held = set(Group.objects.values_list("permissions__content_type__model", flat=True))
     registered = (model._meta for model in admin.site._registry)
-    assert {meta.model_name for meta in registered if meta.app_label == "sotto_app"} <= held
+    assert {
+        meta.model_name for meta in registered if meta.app_label == "sotto_app"
+    } <= held | ADMINISTERED
 
 
 def test_a_changed_group_is_left_alone_by_an_upgrade(transactional_db):

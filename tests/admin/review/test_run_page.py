@@ -4,11 +4,11 @@ import re
 
 import pytest
 
-from sotto_app.admin.review import run_page
-from sotto_app.core.steps import Step
+from sotto_app.core.steps import ToolCallStep, ToolResultStep
 from sotto_app.models import Rating, Run
-from sotto_app.services.runs.storage import store
-from sotto_app.services.runs.storage.change import Change
+from sotto_app.services.operations import retention
+from sotto_app.services.traces import storage
+from sotto_app.services.traces.storage import Change
 from sotto_app.templatetags.sotto import markdown
 from tests.support.client import user
 from tests.support.runs import planned, queue, steps
@@ -23,11 +23,11 @@ def rebuilt_requests(reviewer, run_id):
     pages = [reviewer.get(link).text for link in links]
     assert not any(UPSTREAM_KEY in page for page in pages)
     return [
-        json.loads(html.unescape(re.search(r'id="text">(.*?)</pre>', p, re.S)[1])) for p in pages
+        json.loads(html.unescape(re.search(r'id="text">(.*?)</code>', p, re.S)[1])) for p in pages
     ]
 
 
-def test_a_run_reads_as_a_story(sotto, reviewer, upstream, new_upstream):
+def test_a_run_reads_as_a_timeline(sotto, reviewer, upstream, new_upstream):
     sotto.post("/api/skills/", json={"name": "terse", "description": "Terse.", "body": "Be brief."})
     add_tool(sotto, tool := new_upstream())
     tool.will(Say("RESULT"))
@@ -38,6 +38,7 @@ def test_a_run_reads_as_a_story(sotto, reviewer, upstream, new_upstream):
     page = reviewer.get(f"{RUNS}{run}/").text.partition('id="run"')[2]
     parts = ["ASKED", "terse v1", "THOUGHT", "ARG", "RESULT", "<strong>END</strong>", "time went"]
     assert sorted(parts, key=page.index) == parts
+    assert re.search(r"<h2>look</h2>\s*<span[^>]*>[\d.]+ m?s<", page)
     assert all(f'id="step-{at}"' in page for at in range(len(steps(run))))
 
 
@@ -73,22 +74,24 @@ def test_every_upstream_request_is_rebuilt_exactly(sotto, reviewer, upstream, ne
     )
 
 
-def test_a_conversation_reads_as_one_thread(sotto, reviewer, upstream):
-    upstream.will(Say("REPLY-1"), Say("REPLY-2"))
-    first = sotto.chat("ASK-1")
-    second = sotto.chat([user("ASK-1"), first.message, user("ASK-2")]).run_id
-    assert "Turn 2 of 2" in reviewer.get(f"{RUNS}{second}/").text
-    thread = reviewer.get(f"{RUNS}{second}/conversation/").text.partition("review-thread")[2]
-    assert re.findall(r"[A-Z]+-\d", thread) == ["ASK-1", "REPLY-1", "ASK-2", "REPLY-2"]
+def test_a_request_that_cannot_be_confirmed_is_not_shown_as_sent(
+    sotto, reviewer, upstream, new_upstream
+):
+    add_tool(sotto, new_upstream())
+    upstream.will(Say(tool_calls=[call("look")]), Say("Found."))
+    first = sotto.chat("Go", server_tools=["look"])
+    second = sotto.chat([user("Go"), first.message, user("More")], server_tools=["look"]).run_id
+    assert rebuilt_requests(reviewer, second) == upstream.bodies[-1:]
+    retention.delete_runs(Run.objects.filter(id=first.run_id))
+    page = reviewer.get(f"{RUNS}{second}/steps/0/request/").text
+    assert "no longer stored whole" in page and 'id="text"' not in page
 
 
-def test_a_long_conversation_opens_at_the_runs_own_page(sotto, reviewer, monkeypatch):
-    monkeypatch.setattr(run_page, "TURNS_A_PAGE", 1)
-    first = sotto.chat("ASK-1")
-    second = sotto.chat([user("ASK-1"), first.message, user("ASK-2")]).run_id
-    for query, shown in [({}, second), ({"page": 1}, first.run_id)]:
-        page = reviewer.get(f"{RUNS}{second}/conversation/", query).text
-        assert re.findall(r'id="run-(.*?)"', page) == [shown]
+def test_a_clients_tool_result_shows_its_call(sotto, reviewer):
+    asked = {"role": "assistant", "tool_calls": [call("get_weather", "c", city="Paris")]}
+    result = {"role": "tool", "tool_call_id": "c", "content": "Sunny"}
+    page = reviewer.get(f"{RUNS}{sotto.chat([user('Go'), asked, result]).run_id}/").text
+    assert re.search("Result of the application.*get_weather.*Paris.*Sunny", page, re.S)
 
 
 def test_only_the_chosen_sample_is_shown_as_the_answer(sotto, reviewer, upstream):
@@ -111,16 +114,67 @@ def test_arithmetic_keeps_its_stars(text, shown):
     assert markdown(text) == f"<p>{shown}</p>\n"
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Define __init__ and _private_ in C:\\Users\\_me\\*.txt",
+        'Send {"a": "say \\"hi\\"", "b": "&amp;"} and \\(x_1 * y_1\\), or $a^*b^*$',
+        "Match src/**/*.py or **/*.js, *.c and *.h with f(*args, **kwargs), x**n + y**n",
+        "Call handlers[name](event)",
+        "[1]: https://example.com",
+        "# add them\ndef add(a, b):\n    total = a + b\n\n    return total",
+        '{\n  "a": [\n    1\n  ]\n}',
+        "\\[\n- x_1 \\\\ y\n\\]",
+        "server:\n  ports:\n  - 80",
+        "@@ -1 +1 @@\n- old\n+ new",
+    ],
+)
+def test_markdown_leaves_code_paths_json_and_formulas_as_they_are(text):
+    assert html.unescape(re.sub("<[^>]*>", "", markdown(text))).strip() == text
+
+
+def test_markdown_still_formats_prose():
+    text = "# Plan\n\nDo **this**: costs $5 or *$6*.\n- one\n  - [two](https://example.com)\n\n"
+    tags = re.findall(r"<(\w+)", markdown(text + "```\nx = f(1)\n```\n\n| a |\n|---|\n| 1 |"))
+    assert tags[:12] == [
+        "h1",
+        "p",
+        "strong",
+        "em",
+        "ul",
+        "li",
+        "ul",
+        "li",
+        "a",
+        "pre",
+        "code",
+        "table",
+    ]
+
+
+def test_any_text_has_its_exact_form_a_click_away(sotto, reviewer, upstream):
+    upstream.will(Say("<thinking>*Hm*</thinking>**Four**"))
+    page = reviewer.get(f"{RUNS}{sotto.chat('**Two** and two?').run_id}/").text
+    links = re.findall(r'href="([^"]+)">Exact text', page)
+    texts = [
+        re.search(r'id="text">(.*?)</code>', reviewer.get(link).text, re.S)[1] for link in links
+    ]
+    assert texts == ["**Two** and two?", "*Hm*", "**Four**"]
+
+
 def test_a_long_run_costs_no_more_queries_and_a_bounded_page(
     sotto, reviewer, django_assert_max_num_queries
 ):
     run, long = planned(sotto), "word " * 4000
     pairs = (
-        (Step("tool_call", 0, "{}", "look", f"c{n}"), Step("tool_result", 0, long, "look", f"c{n}"))
+        (
+            ToolCallStep(text="{}", name="look", call_id=f"c{n}"),
+            ToolResultStep(text=long, name="look", call_id=f"c{n}", failed=False),
+        )
         for n in range(500)
     )
-    store.write([Change(run, [step for pair in pairs for step in pair], status="completed")])
-    with django_assert_max_num_queries(20):
+    storage.write([Change(run, [step for pair in pairs for step in pair], status="completed")])
+    with django_assert_max_num_queries(30):  # About 20, and more when a cache is due for a check.
         page = reviewer.get(f"{RUNS}{run.id}/").text
     assert 'id="step-999"' in page and len(page) < 2_000_000
     assert long in reviewer.get(f"{RUNS}{run.id}/steps/999/").text
@@ -141,7 +195,7 @@ def test_a_reviewer_decides_on_a_call(sotto, reviewer, upstream, new_upstream, f
     assert run in reviewer.get("/admin/").text
     reviewer.post(f"{RUNS}{run}/decide/", form | {"position": 1})
     (step,) = steps(run, "approval")
-    assert (step.data["approved"], step.data["arguments"], step.data["by"]) == (
+    assert (step.approved, step.arguments, step.by) == (
         *decided,
         "Reviewer",
     )
@@ -161,7 +215,7 @@ def test_a_reviewer_has_one_rating_of_a_run_and_can_take_it_back(sotto, reviewer
     reviewer.post(rate, {"score": 2, "note": "Wrong\0."})
     assert reviewer.post(rate, {"score": 6}).status_code == 400
     assert list(Rating.objects.values_list("score", "note")) == [(2, "Wrong\ufffd.")]
-    reviewer.post(rate)
+    reviewer.post(rate, {"score": "", "note": ""})
     assert not Rating.objects.exists()
 
 

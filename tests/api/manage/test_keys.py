@@ -5,7 +5,7 @@ from django.core import serializers
 from django.utils import timezone
 
 from sotto_app.models import ApiKey
-from sotto_app.services.gateway import keys
+from sotto_app.services.access import keys
 from tests.support.client import Client
 
 

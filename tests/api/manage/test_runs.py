@@ -1,5 +1,6 @@
-from sotto_app.models import Run
-from sotto_app.services.review.ratings import rate
+import pytest
+
+from sotto_app.models import Rating, Run
 from tests.support.tools import add_tool
 from tests.support.upstream import Say, call
 
@@ -52,7 +53,7 @@ def test_a_key_that_hides_reasoning_reads_none(sotto, new_client, upstream, new_
 def test_a_users_later_feedback_replaces_their_earlier(new_client, admin_user):
     client = new_client()
     path = f"/api/runs/{client.chat(user='ann').run_id}/"
-    rate(Run.objects.get(), admin_user, 1, "Between reviewers.")
+    Rating.objects.rate(Run.objects.get(), admin_user, {"score": 1, "note": "Between reviewers."})
     for feedback in ({"score": 1}, {"score": 5, "note": "Good."}, {"score": 3, "end_user": "bo"}):
         assert client.post(f"{path}feedback/", json=feedback).status_code == 201
     for bad in ({}, {"score": 0}, {"score": "high"}, {"note": "x" * 10_001}, []):
@@ -62,3 +63,33 @@ def test_a_users_later_feedback_replaces_their_earlier(new_client, admin_user):
         ("ann", 5, "Good."),
         ("bo", 3, ""),
     ]
+
+
+@pytest.mark.parametrize(
+    ("route", "asked"),
+    [
+        ("chat/completions", {"messages": [{"role": "user", "content": "Hi"}]}),
+        ("responses", {"input": "Hi"}),
+        ("messages", {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 50}),
+    ],
+)
+def test_the_id_of_a_reply_serves_as_its_runs_id(sotto, new_client, reviewer, route, asked):
+    older = sotto.chat().run_id
+    reply = sotto.post(f"/v1/{route}", json={"model": "scripted", **asked})
+    id, run_id = reply.json()["id"], reply.headers["X-Sotto-Run-Id"]
+
+    def list_runs(**query):
+        return [run["id"] for run in sotto.get("/api/runs/", params=query).json()["results"]]
+
+    assert sotto.get(f"/api/runs/{id}/").json()["id"] == run_id
+    assert list_runs(search=id) == list_runs(conversation=id) == [run_id]
+    assert list_runs(before=id) == [older]
+    assert sotto.post(f"/api/runs/{id}/feedback/", json={"score": 5}).status_code == 201
+    assert sotto.post(f"/api/runs/{id}/cancel/").json() == {"id": run_id, "status": "completed"}
+    assert sotto.post(f"/api/runs/{id}/approve/", json={}).status_code == 409
+    assert sotto.post(f"/api/runs/{id}/fork/", json={"position": 0}).status_code == 201
+    assert run_id in reviewer.get(f"/admin/sotto_app/run/{id}/").text
+    assert run_id in reviewer.get(f"/admin/sotto_app/run/{older}/compare/?with={id}").text
+    assert new_client().post(f"/api/runs/{id}/feedback/", json={"score": 1}).status_code == 404
+    for address in (f"{id}0/feedback/", f"{id}0/cancel/"):
+        assert sotto.post(f"/api/runs/{address}", json={"score": 1}).status_code == 404

@@ -40,6 +40,35 @@ def test_a_stale_version_is_a_conflict(sotto, haiku):
     assert sotto.get(haiku).json()["body"] == "First."
 
 
+def test_a_write_with_draft_keeps_a_draft_until_it_is_published(sotto, haiku):
+    saved = sotto.patch(haiku, json={"body": "Draft.", "draft": True}).json()
+    assert (saved["body"], saved["draft"], saved["version"]) == ("Draft.", True, 2)
+    live = sotto.patch(haiku, json={"keywords": ["live"]}).json()
+    assert (live["body"], live["draft"], live["draft_version"]) == (HAIKU["body"], False, 2)
+    draft = sotto.get(f"{haiku}?draft=true").json()
+    assert draft == saved
+    assert sotto.put(haiku, json=draft | {"draft": False}).status_code == 200
+    live = sotto.get(haiku).json()
+    assert (live["body"], live["keywords"], live["draft_version"]) == ("Draft.", ["live"], None)
+
+
+def test_a_draft_that_clashes_with_the_live_version_is_a_conflict(sotto, haiku):
+    sotto.patch(haiku, json={"body": "Draft.", "draft": True})
+    assert sotto.patch(haiku, json={"body": "B.", "draft": True, "version": 1}).status_code == 409
+    sotto.patch(haiku, json={"body": "Live."})
+    assert sotto.patch(haiku, json={"version": 2}).status_code == 409
+    assert sotto.delete(f"{haiku}?version=2").status_code == 409
+    assert sotto.delete(f"{haiku}?version=3").status_code == 204
+
+
+def test_a_skill_created_as_a_draft_reaches_no_request(sotto):
+    created = sotto.post("/api/skills/", json=HAIKU | {"draft": True}).json()
+    assert sotto.put("/api/skills/haiku/", json=created).json()["draft"] is True
+    assert sotto.chat(skills=["haiku"]).status == 400
+    sotto.patch("/api/skills/haiku/", json={})
+    assert sotto.chat(skills=["haiku"]).status == 200
+
+
 def test_a_deleted_skills_version_numbers_are_not_used_again(sotto, haiku):
     assert sotto.delete(haiku).status_code == 204
     assert sotto.get(haiku).status_code == 404

@@ -5,11 +5,17 @@ from django.utils import timezone
 
 from sotto_app.core.errors import RequestError
 from sotto_app.models import Case, Evaluation, Model, Rating, Run
-from sotto_app.services.evaluations import leases
-from sotto_app.services.evaluations.report import progress_of, report_of
-from sotto_app.services.evaluations.sets import save_run
-from sotto_app.services.evaluations.starting import Design, start
-from sotto_app.services.evaluations.variants import combine
+from sotto_app.services.evaluations import running
+from sotto_app.services.evaluations.cases import save_run
+from sotto_app.services.evaluations.report import build_report, count_progress
+from sotto_app.services.evaluations.trials import (
+    Design,
+    Variant,
+    combine_variants,
+    save_trial,
+    start_evaluation,
+)
+from sotto_app.services.platform import leases
 from sotto_app.services.runs.approvals import decide_call
 from tests.support.client import user
 from tests.support.environment import eventually
@@ -26,12 +32,14 @@ def number_in(body):
 
 
 def begin(some_cases, models=("scripted",), concurrency=4, **ways):
-    return start(Design("test", some_cases, combine(models, **ways), concurrency=concurrency))
+    return start_evaluation(
+        Design("test", some_cases, combine_variants(models, **ways), concurrency=concurrency)
+    )
 
 
 def report(evaluation, status="completed"):
     eventually(lambda: Evaluation.objects.filter(pk=evaluation.pk, status=status).exists())
-    return report_of(evaluation)
+    return build_report(evaluation)
 
 
 def test_a_report_shows_that_a_skill_helps(sotto, upstream, worker):
@@ -55,11 +63,26 @@ def test_a_small_difference_is_called_noise(server, upstream, worker):
     assert "within noise" in difference.finding
 
 
-def test_an_error_counts_as_neither_passed_nor_failed(server, upstream, worker):
+def test_an_error_counts_as_not_passed_and_is_shown_apart(server, upstream, worker):
     upstream.script = lambda body: Say("yes") if number_in(body) else refuse("Too long.")
     found = report(begin(cases(3)))
-    assert (found.scores[0].figures["Passed"], found.scores[0].errors) == ("2/2", 1)
+    assert (found.scores[0].figures["Passed"], found.scores[0].errors) == ("2/3", 1)
     assert "Too long." in found.with_errors[0].trials[0].reason
+
+
+def test_a_variant_whose_runs_fail_is_worse(server, upstream, worker):
+    upstream.script = lambda body: Say("yes") if body["model"] == "a" else refuse("Too long.")
+    found = report(begin(cases(6), ["a", "b"]))
+    assert (found.differences[0].finding, len(found.flipped)) == ("B is worse than A.", 6)
+
+
+def test_a_rubric_is_judged_once_the_other_assertions_hold(server, upstream, worker):
+    expected = '["icontains: YES", "llm-rubric: It is polite."]'
+    two = [Case(messages=[user(n)], check_kind="assertions", expected=expected) for n in "12"]
+    upstream.will(*map(Say, ["no", "yes, fool", "FAIL Rude."]))
+    reasons = [row.trials[0].reason for row in report(begin(two, concurrency=1)).rows]
+    assert reasons == ["The answer fails icontains: YES", "Rude."]
+    assert "It is polite." in str(upstream.bodies[-1])
 
 
 def test_a_judges_verdicts_are_labelled_as_a_models(server, upstream, worker):
@@ -96,19 +119,41 @@ def test_another_worker_goes_on_without_repeating_a_verdict(server, upstream, ne
     first, evaluation = new_worker(), begin(cases(3), concurrency=1)
     eventually(lambda: len(upstream.seen) == 2)
     first.stop()
-    assert progress_of(evaluation) == (1, 3)
+    assert count_progress(evaluation) == (1, 3)
     new_worker()
     assert report(evaluation).scores[0].passed == 3
     assert list(map(number_in, upstream.bodies)) == [0, 1, 1, 2]
 
 
+def test_another_worker_judges_the_answer_that_the_first_had_got(server, upstream, new_worker):
+    upstream.will(Say("An answer."), Say("FAIL", hold=threading.Event()), Say("PASS"))
+    first, evaluation = new_worker(), begin(cases(1, "judge"))
+    eventually(lambda: len(upstream.seen) == 2)
+    first.stop()
+    new_worker()
+    (score,) = report(evaluation).scores
+    assert upstream.bodies[2:] == [upstream.bodies[1]]
+    assert score.passed == 1 and score.seconds is not None
+
+
+def test_a_judge_gets_none_of_its_models_skills_samples_and_revisions(sotto, upstream, worker):
+    sotto.post("/api/skills/", json={"name": "agree", "description": "Agree.", "body": "Say so."})
+    model = {"name": "strict", "skills": ["agree"], "thinking": {"samples": 3, "revisions": 1}}
+    sotto.post("/api/models/", json=model).raise_for_status()
+    upstream.will(Say("PASS"))
+    report(start_evaluation(Design("test", cases(1, "judge"), [Variant("a")], judge="strict")))
+    assert [body["model"] for body in upstream.bodies] == ["a", "strict"]
+    assert "Say so." not in str(upstream.bodies)
+
+
 def test_a_dead_workers_evaluation_is_taken_over_and_its_writes_refused(server, new_worker):
-    dead, (trial,) = leases.claim(begin(cases(1)).pk)
-    assert (leases.due(), leases.claim(dead.pk)) == ([], None)
+    dead, (trial,) = running.claim(begin(cases(1)).pk)
+    assert (running.find_due(10), running.claim(dead.pk)) == ([], None)
     Evaluation.objects.update(lease_expires_at=timezone.now())
     new_worker()
     assert report(dead).pending == 0
-    assert not leases.record(dead, trial)
+    with pytest.raises(leases.Lost):
+        save_trial(dead, trial)
 
 
 def test_cancelling_stops_the_model_calls(server, upstream, worker, configure):
@@ -116,7 +161,7 @@ def test_cancelling_stops_the_model_calls(server, upstream, worker, configure):
     upstream.will(Say("yes", hold=threading.Event()))
     evaluation = begin(cases(5), concurrency=2)
     eventually(lambda: upstream.open == 2)
-    leases.cancel(evaluation)
+    running.cancel(evaluation)
     eventually(lambda: upstream.abandoned == 2)
     assert (report(evaluation, "cancelled").pending, len(upstream.seen)) == (5, 2)
 

@@ -2,10 +2,10 @@
 
 import pytest
 
-from sotto_app.models import ApiKey, Run, Skill, SkillVersion
-from sotto_app.services.runs.storage.plans import load_run
+from sotto_app.models import ApiKey, Model, Run, Skill, SkillVersion
 from sotto_app.services.skills import editing
-from sotto_app.services.skills.importing import import_skills_dir
+from sotto_app.services.skills.transfer import import_skills_dir
+from sotto_app.services.traces.reading import load_run
 from tests.support.client import user
 
 HAIKU = {"name": "haiku", "description": "Write haiku poems about seasons.", "body": "COUNT TO 17"}
@@ -91,7 +91,8 @@ def test_a_skill_reaches_only_its_models_and_keys(sotto, new_client, used):
 def test_a_trace_keeps_versions_reasons_and_near_misses_after_a_deletion(sotto):
     sotto.patch("/api/skills/haiku/", json={"counter_examples": [f"{POEM} and VAT"]})
     run_id = sotto.chat(f"{POEM} and VAT").run_id
-    Skill.objects.all().delete()
+    for name in ("haiku", "tax"):
+        sotto.delete(f"/api/skills/{name}/")
     choice = load_run(Run.objects.get(pk=run_id)).plan.skills
     [fired], [missed] = choice.fired, choice.near_misses
     assert (fired.name, fired.version, fired.text) == ("tax", 1, "ADD A FIFTH")
@@ -106,3 +107,67 @@ def test_the_memory_skill_fires_only_where_the_memory_tools_are_on(configure, us
     assert used(request) == []
     configure(STIGMEM_URL=upstream.origin)
     assert used(request) == ["memory@1"]
+
+
+def test_a_rename_keeps_pins_runs_and_tools(sotto, new_client, upstream, used):
+    Skill.objects.get(name="haiku").tools.create(name="look", url=upstream.url)
+    Model.objects.create(name="poet").skills.add(Skill.objects.get(name="haiku"))
+    before = sotto.chat(POEM).run_id
+    sotto.patch("/api/skills/haiku/", json={"name": "poem", "body": "RHYME"})
+    after = sotto.chat(POEM, skills=["poem"]).run_id
+    found = sotto.get("/api/runs/?skill=poem").json()["results"]
+    assert [run["id"] for run in found] == [after, before]
+    for pin in ("haiku@1", "poem@1"):
+        assert used(skills=[pin], model="poet") == ["haiku@1"]
+        assert upstream.bodies[-1]["tools"][0]["function"]["name"] == "look"
+        assert new_client(pin).chat(skills=[pin]).status == 200
+    sotto.delete("/api/skills/poem/")
+    sotto.post("/api/skills/", json=HAIKU)
+    assert sotto.chat(skills=["haiku@1"]).status == 400
+
+
+@pytest.mark.parametrize(
+    ("header", "fields", "expected"),
+    [
+        ("none", {}, []),
+        ("Auto", {}, ["haiku@1"]),
+        ("", {}, ["haiku@1"]),
+        ("tax", {}, ["tax@1"]),
+        ("tax@1 , haiku,", {}, ["haiku@1", "tax@1"]),
+        ("none", {"skills": "auto"}, ["haiku@1"]),
+        ("haiku", {"skills": ["tax"]}, ["tax@1"]),
+    ],
+)
+def test_a_header_chooses_skills_unless_the_body_does(sotto, used, header, fields, expected):
+    sotto.headers["X-Sotto-Skills"] = header
+    assert used(**fields) == expected
+
+
+@pytest.mark.parametrize("path", ["/v1/messages", "/v1/responses"])
+def test_the_header_works_in_every_dialect(sotto, upstream, path):
+    asked = {"input": POEM} if "responses" in path else {"messages": [user(POEM)], "max_tokens": 99}
+    reply = sotto.post(path, json={"model": "m", **asked}, headers={"X-Sotto-Skills": "tax"})
+    assert reply.status_code == 200
+    assert TAX["body"] in str(upstream.bodies) and HAIKU["body"] not in str(upstream.bodies)
+
+
+@pytest.mark.parametrize(
+    ("header", "cause"),
+    [("nothing", "no skill 'nothing'"), ("none, tax", "X-Sotto"), ("tax," * 101, "X-Sotto")],
+)
+def test_a_header_that_cannot_be_followed_is_refused(sotto, header, cause):
+    sotto.headers["X-Sotto-Skills"] = header
+    answer = sotto.chat(POEM)
+    assert answer.status == 400 and cause in answer.error["message"]
+
+
+@pytest.mark.parametrize("owner", ["key", "model"])
+def test_without_matching_only_named_and_always_on_skills_apply(sotto, upstream, used, owner):
+    key = sotto.post("/api/keys/", json={"name": "k", "skill_matching": owner != "key"}).json()
+    sotto.post("/api/upstreams/", json={"name": "u", "base_url": upstream.url})
+    model = {"name": "m", "routes": [{"upstream": "u"}], "skill_matching": owner != "model"}
+    assert sotto.post("/api/models/", json=model).status_code == 201
+    sotto.patch("/api/skills/tax/", json={"always_on": True})
+    sotto.headers["Authorization"] = f"Bearer {key['key']}"
+    assert used(model="m") == used(model="m", skills="auto") == ["tax@2"]
+    assert used(model="m", skills=["haiku"]) == ["haiku@1"]

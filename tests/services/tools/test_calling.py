@@ -1,13 +1,16 @@
 import asyncio
+import threading
 
 import pytest
 
 from sotto_app.core.turns import Call
 from sotto_app.models import Run, Tool
-from sotto_app.services.runs.storage.plans import load_run
-from sotto_app.services.tools.calling import call_tool
-from tests.support.tools import error_in, results
-from tests.support.upstream import Say, call
+from sotto_app.services.tools.registry import call_tool
+from sotto_app.services.traces.reading import load_run
+from tests.support.environment import eventually
+from tests.support.runs import expire_lease, queue, reaches
+from tests.support.tools import add_tool, error_in, results
+from tests.support.upstream import Raw, Say, call
 
 
 def look(client, upstream):
@@ -34,6 +37,14 @@ def test_loopback_is_refused_on_a_public_server_unless_it_is_listed(
     assert look(sotto, upstream) == "{}"
 
 
+def test_loopback_is_refused_behind_a_proxy(site, upstream):
+    client = site.serve(
+        "--no-worker", ALLOWED_HOSTS="sotto.example", UPSTREAM_BASE_URL=upstream.url
+    ).client
+    add_tool(client, upstream)
+    assert "SOTTO_ALLOWED_NETWORKS" in error_in(look(client, upstream))
+
+
 def test_a_worker_follows_where_the_server_listened(sotto, service, configure):
     private = planned(sotto)
     configure(SOTTO_HOST="0.0.0.0")
@@ -54,6 +65,56 @@ def test_a_tool_taken_away_since_planning_is_an_error(sotto, service, method, ch
     run = planned(sotto)
     sotto.request(method, "/api/tools/look/", json=change)
     assert (reason in error_in(call_later(run)), service.seen) == (True, [])
+
+
+def test_a_run_and_a_grant_follow_a_renamed_tool(sotto, new_client, service, new_upstream):
+    client = new_client(allowed_tools=["look"])
+    run = planned(client)
+    sotto.patch("/api/tools/look/", json={"name": "see"})
+    add_tool(sotto, namesake := new_upstream())
+    assert (call_later(run), namesake.seen) == ("{}", [])
+    assert [client.chat(server_tools=[name]).status for name in ("see", "look")] == [200, 403]
+
+
+def test_a_tool_taken_from_the_key_since_planning_is_an_error(sotto, new_client, service):
+    run = planned(new_client(allowed_tools=["look"]))
+    sotto.patch(f"/api/keys/{run.key_id}/", json={"allowed_tools": []})
+    assert ("no longer use" in error_in(call_later(run)), service.seen) == (True, [])
+
+
+@pytest.mark.parametrize(("then", "now"), [(True, False), (False, True)])
+def test_a_resumed_run_asks_for_approval_if_either_time_did(
+    sotto, upstream, service, new_worker, then, now
+):
+    sotto.patch("/api/tools/look/", json={"needs_approval": then})
+    upstream.will(Say(tool_calls=[call("look")]), Say("Done."))
+    run_id = queue(sotto, server_tools=["look"])
+    sotto.patch("/api/tools/look/", json={"needs_approval": now})
+    new_worker()
+    reaches(run_id, "awaiting_approval")
+    assert service.seen == []
+    assert sotto.post(f"/api/runs/{run_id}/approve/", json={}).is_success
+    reaches(run_id, "completed")
+    assert results(upstream.bodies[-1]) == ["{}"]
+
+
+@pytest.mark.parametrize(
+    ("then", "method", "now"), [(True, "PATCH", False), (False, "PATCH", True), (True, "DELETE", 0)]
+)
+def test_a_lost_call_is_repeated_only_if_it_was_and_is_retry_safe(
+    sotto, upstream, service, new_worker, then, method, now
+):
+    sotto.patch("/api/tools/look/", json={"retry_safe": then})
+    service.will(Raw(b"late", hold=(hold := threading.Event())), Raw(b"again"))
+    upstream.will(Say(tool_calls=[call("look")]), Say("Done."))
+    run_id, _ = queue(sotto, server_tools=["look"]), new_worker()
+    eventually(lambda: service.open)
+    sotto.request(method, "/api/tools/look/", json={"retry_safe": now})
+    expire_lease(run_id)
+    reaches(run_id, "completed")
+    hold.set()
+    assert error_in(*results(upstream.bodies[-1])).startswith("outcome unknown")
+    assert len(service.seen) == 1
 
 
 def test_headers_sealed_under_another_key_stop_the_call(sotto, upstream, service, configure):

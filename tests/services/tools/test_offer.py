@@ -3,9 +3,11 @@
 import pytest
 
 from sotto_app.models import ApiKey, Model
+from sotto_app.services.access.keys import create_key
 from sotto_app.services.skills import editing
-from sotto_app.services.skills.files import digests_of, store_files
-from sotto_app.services.skills.importing import import_skills_dir
+from sotto_app.services.skills.catalog import hash_files, store_files
+from sotto_app.services.skills.transfer import import_skills_dir
+from tests.support.client import Client
 from tests.support.tools import add_tool, error_in, offered, results
 from tests.support.upstream import Say, call
 
@@ -17,7 +19,7 @@ NEARLY = "A poem on roses, bees, tulips, ponds, frogs, apple trees, hedges, snai
 def add_skill(name="refunds", files=None, **fields):
     store_files((files or {}).values())
     content = {"name": name, "description": "Pay a customer back.", "body": f"Rules of {name}."}
-    return editing.create(content | {"files": digests_of(files or {})} | fields, AUTHOR)
+    return editing.create(content | {"files": hash_files(files or {})} | fields, AUTHOR)
 
 
 def add_near_miss(**fields):
@@ -69,9 +71,47 @@ def test_a_key_gets_only_the_tools_that_it_may_use(sotto, upstream, new_client, 
     add_tool(sotto, upstream, "pay", models=["agent"], skills=["refunds"])
     limited = new_client(allowed_tools=["crm_*"])
     upstream.will(Say(tool_calls=[call("pay")]), Say("Sorry."))
-    assert offer(client=limited, model="agent", skills=["refunds"]) == ["crm_find"]
+    granted = offer(client=limited, model="agent", skills=["refunds"])
+    assert granted == ["crm_find", "read_skill_file"]
     assert "no tool named pay" in error_in(*results(upstream.bodies[-1]))
     assert limited.chat(server_tools=["pay"]).error["code"] == "tool_not_allowed"
+
+
+def test_a_new_key_gets_no_tool_until_it_is_granted(sotto, upstream, new_client, offer):
+    Model.objects.create(name="agent")
+    add_tool(sotto, upstream, "pay", models=["agent"])
+    made = sotto.post("/api/keys/", json={"name": "new"}).json()
+    with Client(sotto.url, made["key"]) as new:
+        assert new.chat(server_tools=["pay"]).status == 403
+        assert offer(client=new, model="agent") == []
+        sotto.patch(f"/api/keys/{made['id']}/", json={"allowed_tools": ["*"]})
+        assert offer(client=new, model="agent") == ["pay"]
+    assert offer(client=new_client(is_admin=True, allowed_tools=[]), model="agent") == ["pay"]
+
+
+def test_the_trace_names_a_skills_tool_that_the_key_may_not_use(
+    sotto, upstream, new_client, stream
+):
+    add_skill(frontmatter={"allowed-tools": "pay look absent"})
+    for name in ("pay", "look"):
+        add_tool(sotto, upstream, name)
+    reply = new_client(allowed_tools=["look"]).chat(skills=["refunds"], stream=stream)
+    (left_out,) = sotto.get(f"/api/runs/{reply.run_id}/").json()["left_out"]
+    assert offered(upstream.bodies[0]) == ["look"] and left_out.startswith("pay tool")
+
+
+def test_the_key_form_offers_each_tool_and_keeps_patterns(sotto, upstream, admin_page, server):
+    for name in ("pay", "look"):
+        add_tool(sotto, upstream, name)
+    key, _ = create_key("shop", allowed_tools=["pay", "crm_*"])
+    admin_page.goto(f"{server}/admin/sotto_app/apikey/{key.pk}/change/")
+    choices = admin_page.locator("[name=chosen_tools] option").all_inner_texts()
+    assert choices == ["All tools, including future ones", "look", "pay"]
+    admin_page.locator(".field-chosen_tools .select2-search__field").fill("look")
+    admin_page.keyboard.press("Enter")
+    admin_page.click("[name=_save]")
+    admin_page.get_by_text("was changed successfully").wait_for()
+    assert sorted(ApiKey.objects.get(name="shop").allowed_tools) == ["crm_*", "look", "pay"]
 
 
 @pytest.mark.parametrize(
@@ -90,7 +130,7 @@ def test_the_clients_tool_wins_over_a_server_tool_of_its_name(sotto, upstream, s
     assert (upstream.bodies[0]["tools"], service.seen) == ([own], [])
 
 
-def test_built_in_tools_need_turning_on_and_something_to_give(offer):
+def test_loading_near_misses_needs_turning_on_and_something_to_give(offer):
     Model.objects.create(name="agent", skill_tools=True)
     add_near_miss()
     assert offer(NEARLY) == offer("Hello", model="agent") == []

@@ -4,10 +4,14 @@ import sys
 import pytest
 from django.core.exceptions import ImproperlyConfigured
 
-from sotto_app.models import Tool
-from sotto_app.services.tools.health import check_tools
-from sotto_app.services.tools.registration import register_declared
-from sotto_site import tool_settings
+from sotto_app.models import McpServer, Tool
+from sotto_app.services.tools.registration import check_tools, register_declared
+from sotto_site.environment import (
+    Environment,
+    parse_function_paths,
+    parse_mcp_servers,
+    parse_tool_addresses,
+)
 from tests.support.environment import free_port
 from tests.support.tools import MCP_SCRIPT, add_tool, offered, results
 from tests.support.upstream import Raw, Say, call
@@ -32,8 +36,7 @@ def test_a_function_in_the_working_directory_is_called(
     (tmp_path / "shop.py").write_text("def price(item: str):\n    return {item: 3}\n")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))
-    monkeypatch.setenv("SOTTO_SOME", "shop:price")
-    declare(configure, SOTTO_PYTHON_TOOLS=tool_settings.functions("SOTTO_SOME"))
+    declare(configure, SOTTO_PYTHON_TOOLS=parse_function_paths("shop:price"))
     upstream.will(Say(tool_calls=[call("price", item="tea")]), Say("3"))
     sotto.chat(server_tools=["price"], stream=True)
     assert results(upstream.bodies[1]) == ['{"tea":3}']
@@ -43,7 +46,7 @@ def test_commands_are_read_as_other_mcp_clients_write_them(monkeypatch):
     command = {"command": "shop", "args": ["-v"]}
     servers = {"mcpServers": {"shop": {"type": "stdio", **command}}}
     monkeypatch.setenv("SOTTO_SOME", json.dumps(servers))
-    assert tool_settings.commands("SOTTO_SOME") == {"shop": command}
+    assert Environment()("SOTTO_SOME", parse_mcp_servers) == {"shop": command}
 
 
 def test_a_wrong_declaration_stops_the_start_with_one_line(site):
@@ -53,22 +56,22 @@ def test_a_wrong_declaration_stops_the_start_with_one_line(site):
 
 
 @pytest.mark.parametrize(
-    ("read", "value", "fault"),
+    ("parse", "value", "fault"),
     [
-        (tool_settings.networks, "10.0.0.0/8, http://crm", "no scheme or port"),
-        (tool_settings.functions, "price", "module.function"),
-        (tool_settings.commands, "npx files", "must be JSON"),
-        (tool_settings.commands, '{"a b": {"command": "x"}}', "needs a name"),
-        (tool_settings.commands, '{"a": {"url": "http://crm"}}', "added in the admin"),
-        (tool_settings.commands, '{"a": {"command": "x", "arg": []}}', "unknown field 'arg'"),
-        (tool_settings.commands, '{"a": {"command": "x", "args": "-v"}}', "wrong 'args'"),
-        (tool_settings.commands, '{"a": {"command": "x", "env": {"A": 1}}}', "wrong 'env'"),
+        (parse_tool_addresses, "10.0.0.0/8, http://crm", "no scheme or port"),
+        (parse_function_paths, "price", "module.function"),
+        (parse_mcp_servers, "npx files", "must be JSON"),
+        (parse_mcp_servers, '{"a b": {"command": "x"}}', "needs a name"),
+        (parse_mcp_servers, '{"a": {"url": "http://crm"}}', "added in the admin"),
+        (parse_mcp_servers, '{"a": {"command": "x", "arg": []}}', "unknown field 'arg'"),
+        (parse_mcp_servers, '{"a": {"command": "x", "args": "-v"}}', "wrong 'args'"),
+        (parse_mcp_servers, '{"a": {"command": "x", "env": {"A": 1}}}', "wrong 'env'"),
     ],
 )
-def test_a_malformed_setting_is_named_with_its_fault(monkeypatch, read, value, fault):
+def test_a_malformed_setting_is_named_with_its_fault(monkeypatch, parse, value, fault):
     monkeypatch.setenv("SOTTO_SOME", value)
     with pytest.raises(ImproperlyConfigured, match=f"SOTTO_SOME.*{fault}"):
-        read("SOTTO_SOME")
+        Environment()("SOTTO_SOME", parse)
 
 
 @pytest.mark.parametrize(
@@ -128,3 +131,41 @@ def test_checks_find_what_is_unreachable_and_call_nothing(sotto, service, new_up
         "Memory": False,
     }
     assert service.seen == []
+
+
+def test_each_key_and_end_user_asks_the_node_for_their_own_entities(
+    sotto, new_client, upstream, new_upstream, configure
+):
+    node = new_upstream()
+    node.script = lambda body: Raw({"facts": [], "cursor": None})
+    declare(configure, STIGMEM_URL=node.origin)
+    for client, user in [
+        (sotto, "ann"),
+        (sotto, "bo"),
+        (new_client(allowed_tools=[]), "ann"),
+        (sotto, "ann"),
+    ]:
+        upstream.will(Say(tool_calls=[call("query_facts", entity="user:me")]), Say("Nothing."))
+        client.chat(server_tools=["query_facts"], user=user)
+    asked = [seen.path for seen in node.seen]
+    assert (len(set(asked)), asked[0]) == (3, asked[3])
+
+
+def test_a_deleted_tool_comes_back_as_strict_as_it_was(sotto, configure):
+    declare(configure, STIGMEM_URL="http://127.0.0.1:1")
+    strict = {"enabled": False, "read_only": False, "retry_safe": False, "needs_approval": True}
+    for flags in (strict, {name: not value for name, value in strict.items()}):
+        sotto.patch("/api/tools/query_facts/", json=flags)
+        assert sotto.request("DELETE", "/api/tools/query_facts/").status_code == 204
+        register_declared()
+        assert Tool.objects.values(*flags).get(name="query_facts") == flags
+
+
+def test_a_deleted_servers_tools_come_back_as_strict_as_they_were(sotto, configure):
+    declare(
+        configure, SOTTO_MCP_SERVERS={"shop": {"command": sys.executable, "args": [MCP_SCRIPT]}}
+    )
+    sotto.patch("/api/tools/fail/", json={"needs_approval": True})
+    McpServer.objects.all().delete()
+    register_declared()
+    assert [tool.name for tool in Tool.objects.filter(needs_approval=True)] == ["fail"]

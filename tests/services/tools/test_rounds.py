@@ -140,7 +140,7 @@ def test_a_model_that_repeats_one_call_is_stopped(ask, upstream, service):
     upstream.script = keeps_calling(itertools.repeat({"city": "Oslo"}))
     answer = ask(thinking={"max_tool_iterations": 1000})
     assert (answer.content, len(service.seen)) == ("My best guess.", 5)
-    assert "repeating" in steps(answer, "notice")[0].as_step().text
+    assert "repeating" in steps(answer, "notice")[0].body["text"]
 
 
 @pytest.mark.parametrize(
@@ -172,7 +172,7 @@ def test_a_long_result_is_cut_for_the_trace_and_more_for_the_model(
     service.will(Raw(b"x" * 100_000))
     upstream.will(Say(tool_calls=[call("look")]), Say("Long."))
     (kept,), (shown,) = steps(ask(), "tool_result"), results(upstream.bodies[1])
-    assert len(kept.as_step().text) == 5000 and kept.as_step().text.endswith("5,000 bytes.]")
+    assert len(kept.body["text"]) == 5000 and kept.body["text"].endswith("5,000 bytes.]")
     assert shown.startswith("x" * 1000 + "\n[") and len(shown) < 1200
 
 
@@ -184,12 +184,27 @@ def test_the_oldest_results_are_shortened_as_the_context_fills(ask, upstream, se
     answer = ask(model="small")
     shortened = [len(result) < 900 for result in results(upstream.bodies[1])]
     assert shortened == [True, True, False, False]
-    assert "shortened" in steps(answer, "notice")[0].as_step().text
+    assert "shortened" in steps(answer, "notice")[0].body["text"]
 
 
-def test_the_oldest_result_is_shortened_when_the_upstream_finds_it_too_long(ask, upstream, service):
+@pytest.mark.parametrize(
+    "too_long",
+    [
+        refuse("Too long.", code="context_length_exceeded"),
+        refuse("The input token count (14020) exceeds the maximum number of tokens allowed."),
+        refuse("Range of input length should be [1, 129024]"),
+        refuse("tokens in request more than max tokens allowed"),
+        refuse(
+            "Requested token count exceeds the model's maximum context length",
+            503,
+            {"Retry-After": "60"},
+        ),
+    ],
+)
+def test_the_oldest_result_is_shortened_when_the_upstream_finds_it_too_long(
+    ask, upstream, service, too_long
+):
     service.will(Raw(b"x" * 900))
-    too_long = refuse("Too long.", code="context_length_exceeded")
     looks = [Say(tool_calls=[call("look", city, city=city)]) for city in "ab"]
     upstream.will(*looks, too_long, Say("Done."))
     assert ask().content == "Done."
@@ -228,5 +243,5 @@ def test_nul_and_half_a_surrogate_pair_cost_no_result(ask, upstream, configure):
     upstream.will(Say(tool_calls=[call("garble", text="\0")]), Say("Odd."))
     answer = ask(server_tools=["garble"])
     assert answer.content == "Odd."
-    assert steps(answer, "tool_result")[0].as_step().text == "\0\0\ud83d"
+    assert steps(answer, "tool_result")[0].body["text"] == "\0\0\ud83d"
     assert results(upstream.bodies[1])[0].startswith("\0\0")

@@ -1,9 +1,11 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from sotto_app.core.equipment import SkillChoice
-from sotto_app.core.tokens import estimate_tokens
-from sotto_app.skills.matching import Matcher, SkillCaps, choose_skills, is_quick
+from sotto_app.core.messages import estimate_tokens
+from sotto_app.core.plan import SkillChoice
+from sotto_app.skills.matching import Matcher
+from sotto_app.skills.matching.matcher import MAX_MATCHED_MESSAGES, SkillChooser, choose_skills
+from sotto_app.skills.matching.scoring import SkillCaps
 from sotto_app.skills.skill import Skill
 
 REVIEW = "Please review this pull request"
@@ -17,6 +19,10 @@ def chat(*texts):
 
 def placed(choice):
     return [(use.name, use.message_index) for use in choice.fired]
+
+
+def is_quick(matcher, messages):
+    return SkillChooser(matcher, messages).advance_quickly()
 
 
 def by_keyword(**sizes):
@@ -111,4 +117,37 @@ def test_a_long_history_is_embedded_only_in_part_and_its_end_still_fires(skills,
     embedder.seen.clear()
     choice = choose_skills(matcher, chat(*(f"note {n}" for n in range(1000)), SQL))
     assert placed(choice) == [("sql-tuning", 2000)]
-    assert len(embedder.seen) <= 400
+    assert len(embedder.seen) <= 10
+
+
+def test_past_the_cap_only_the_latest_message_is_matched(skills):
+    matcher, notes = Matcher(skills), ["a note"] * MAX_MATCHED_MESSAGES
+    assert placed(choose_skills(matcher, chat(*notes, SQL, "Thanks"))) == []
+    latest = chat(*notes, "Thanks", SQL)
+    assert placed(choose_skills(matcher, latest)) == [("sql-tuning", 2 * len(notes) + 2)]
+
+
+def test_an_unseen_history_keeps_its_first_skill_its_keywords_and_its_clear_requests(build, skills):
+    notes = [f"note {n}" for n in range(300)]
+    texts = [REVIEW, *notes[:100], "Try helm", *notes[100:200], SQL, *notes[200:]]
+    choice = choose_skills(build(skills), chat(*texts))
+    assert placed(choice) == [("code-review", None), ("deploy", 202), ("sql-tuning", 404)]
+
+
+def test_a_history_read_turn_by_turn_keeps_what_only_the_model_found(skills, embedder):
+    matcher = Matcher(skills, embedder)
+    texts = ["Hello", "supper dishes to bake", *(f"note {n}" for n in range(30))]
+    for turns in range(2, len(texts) + 1):
+        assert placed(choose_skills(matcher, chat(*texts[:turns]))) == [("cooking", 2)]
+
+
+def test_a_skimmed_message_is_read_in_full_when_it_is_the_latest(skills, embedder):
+    matcher, supper = Matcher(skills, embedder), "supper dishes to bake"
+    assert placed(choose_skills(matcher, chat("Hi", supper, *map(str, range(30))))) == []
+    assert placed(choose_skills(matcher, chat(supper))) == [("cooking", None)]
+
+
+def test_a_reminder_in_its_own_content_part_fires_nothing(build, skills):
+    texts = [f"<system-reminder>{REVIEW} with helm</system-reminder>", SQL]
+    parts = [{"type": "text", "text": text} for text in texts]
+    assert placed(choose_skills(build(skills), chat(parts))) == [("sql-tuning", None)]

@@ -1,7 +1,8 @@
 import subprocess
 import sys
 
-from sotto_app.skills.matching import match_skills, skills_for
+from sotto_app.skills.matching import match_skills
+from sotto_app.skills.matching.matcher import choose_from_list
 from sotto_app.skills.skill import Skill
 
 
@@ -46,12 +47,12 @@ def test_an_embedder_adds_meaning_and_embeds_the_skills_once(skills, embedder):
 
 def test_changes_to_the_list_and_its_skills_are_in_force_at_once(skills):
     messages = [{"role": "user", "content": "zebra"}]
-    assert skills_for(skills, messages).fired == ()
+    assert choose_from_list(skills, messages).fired == ()
     skills[0].keywords.append("zebra")
-    assert names(skills_for(skills, messages).fired) == ["code-review"]
+    assert names(choose_from_list(skills, messages).fired) == ["code-review"]
     skills[0].body = "New."
     skills.append(Skill("zoo", "", "Zoo.", ["zebra"]))
-    assert [use.text for use in skills_for(skills, messages).fired] == ["New.", "Zoo."]
+    assert [use.text for use in choose_from_list(skills, messages).fired] == ["New.", "Zoo."]
 
 
 def test_matching_by_words_needs_only_the_standard_library():

@@ -4,7 +4,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from sotto_app.skills.matching import Matcher, Verdict
+from sotto_app.skills.matching import Matcher
+from sotto_app.skills.matching.scoring import Verdict
 from sotto_app.skills.skill import Skill
 
 REVIEW = "Please review this pull request"
@@ -198,3 +199,36 @@ def test_an_embedder_that_drops_texts_is_reported(skills):
 def test_any_text_can_be_an_example(text, description, repeats):
     matcher = Matcher([Skill("a", description, "", examples=[text * repeats])])
     assert fired(matcher, text * repeats) == ["a"]
+
+
+def test_only_a_doubtful_request_reaches_a_model_that_has_a_token_table(skills, embedder):
+    embedder.token_embedder = type(embedder)()
+    matcher = Matcher(skills, embedder)
+    embedder.seen.clear()
+    assert fired(matcher, f"{REVIEW} for bugs and security flaws") == ["code-review"]
+    assert fired(matcher, "Name three rivers in Peru") == []
+    assert embedder.seen == []
+    doubtful = "supper dishes tonight"
+    assert fired(matcher, doubtful) == ["cooking"]
+    assert embedder.seen == [doubtful]
+
+
+def test_a_counter_example_stops_only_what_is_nearer_to_it_than_to_the_skill(skills, embedder):
+    text = "Print dinner recipes on laminated cards for the hotel lobby before Friday evening"
+    assert fired(Matcher(skills, embedder), text) == ["cooking"]
+    skills[2].counter_examples = [
+        "Order laminated cards showing dinner recipes, framed nicely, from whichever "
+        "local shop delivers to the hotel quickest after lunch"
+    ]
+    matcher = Matcher(skills, embedder)
+    assert match_of(matcher, text, "cooking").verdict is Verdict.COUNTER_EXAMPLE
+    assert fired(matcher, "Dinner recipes") == ["cooking"]
+    assert match_of(matcher, "Where is the shop?", "cooking").verdict is Verdict.TOO_WEAK
+
+
+def test_the_model_confirms_a_counter_example_that_tokens_find(skills, embedder):
+    skills[2].counter_examples = ["Sell printed recipes for dinner and cooking online"]
+    embedder.token_embedder = type(embedder)()
+    matcher, text = Matcher(skills, embedder), "Sell recipes for dinner and cooking online"
+    assert match_of(matcher, text, "cooking").verdict is Verdict.COUNTER_EXAMPLE
+    assert text in embedder.seen

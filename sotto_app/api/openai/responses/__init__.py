@@ -1,1 +1,0 @@
-"""The Responses API: a second encoding of the same runs."""

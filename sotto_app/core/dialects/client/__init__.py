@@ -1,0 +1,1 @@
+"""The APIs in which clients call Sotto."""

@@ -1,1 +1,0 @@
-"""From what an upstream sends back to events and steps."""

@@ -1,1 +1,0 @@
-"""From a plan and an `Ask` to the request that goes upstream."""

@@ -1,1 +1,0 @@
-"""What `sotto doctor` and "Check model" find out."""

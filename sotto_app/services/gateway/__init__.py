@@ -1,1 +1,0 @@
-"""Who may call, within which limits, and which upstream serves the call."""

@@ -1,0 +1,1 @@
+"""From a skill's bad answers to a tested draft of it."""

@@ -1,0 +1,1 @@
+"""Which upstream serves a model, and calling that upstream."""

@@ -1,0 +1,1 @@
+"""Storing runs and their steps, and reading them back."""

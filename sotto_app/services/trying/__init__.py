@@ -1,1 +1,0 @@
-"""Running a run again in another way, and comparing the two."""

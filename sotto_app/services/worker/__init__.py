@@ -1,0 +1,1 @@
+"""The worker process, which executes background runs and jobs."""

@@ -1,1 +1,0 @@
-"""Workers: the processes that carry background runs."""

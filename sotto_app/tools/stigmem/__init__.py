@@ -1,1 +1,0 @@
-"""Memory: five tools over a Stigmem node's HTTP API."""
