@@ -17,12 +17,12 @@ from rich.prompt import Confirm
 from sotto_app.core.codec import make_printable, make_storable
 from sotto_app.core.errors import SottoError
 from sotto_app.models import Case, Evaluation, TestSet
-from sotto_app.services.evaluations import running
 from sotto_app.services.evaluations.case_files import MAX_FILE_BYTES, UnreadableCases, read_cases
 from sotto_app.services.evaluations.report import Report, build_report
 from sotto_app.services.evaluations.trials import (
     DEFAULT_CONCURRENCY,
     Design,
+    cancel_evaluation,
     describe_cost,
     format_count,
     start_evaluation,
@@ -30,6 +30,7 @@ from sotto_app.services.evaluations.trials import (
 from sotto_app.services.platform import metrics
 from sotto_app.services.routing import upstreams
 from sotto_app.services.skills.transfer import import_skills_dir
+from sotto_app.services.worker.evaluation import run_evaluation
 
 NO_VERDICT, INTERRUPTED = 2, 130
 
@@ -71,7 +72,7 @@ class EvaluatingCommand(BaseCommand):
         try:
             asyncio.run(_run_with_progress(evaluation))
         except KeyboardInterrupt:
-            running.cancel(evaluation)
+            cancel_evaluation(evaluation)
             self.stdout.write(self.format_report(build_report(evaluation)))
             raise CommandError("Interrupted.", returncode=INTERRUPTED) from None
         report = build_report(evaluation)
@@ -116,9 +117,7 @@ async def _run_with_progress(evaluation: Evaluation) -> None:
         *columns, console=console, transient=True, disable=not console.is_terminal
     ) as bar:
         task = bar.add_task("Runs", total=len(evaluation.cases) * len(evaluation.variants))
-        await run_quietly(
-            running.run_evaluation(evaluation.pk, lambda: bar.advance(task), reserved=True)
-        )
+        await run_quietly(run_evaluation(evaluation.pk, lambda: bar.advance(task), reserved=True))
 
 
 async def run_quietly(job: Awaitable[None]) -> None:

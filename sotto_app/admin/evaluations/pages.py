@@ -30,7 +30,7 @@ from sotto_app.admin.scoping import (
 )
 from sotto_app.core.errors import SottoError
 from sotto_app.models import Evaluation, TestSet
-from sotto_app.services.evaluations import running, tuning
+from sotto_app.services.evaluations import tuning
 from sotto_app.services.evaluations.report import Report, Row, Score, build_report, count_progress
 from sotto_app.services.evaluations.trials import (
     DEFAULT_CONCURRENCY,
@@ -39,6 +39,7 @@ from sotto_app.services.evaluations.trials import (
     NO_SKILLS,
     Design,
     Variant,
+    cancel_evaluation,
     combine_variants,
     describe_cost,
     format_count,
@@ -233,6 +234,14 @@ class EvaluationAdmin(ScopedAdmin, PlainDeletion, ModelAdmin):
             messages.success(request, f"The defaults of {advice.model} are now: {label}.")
         return redirect(PAGE, pk)
 
+    def delete_model(self, request: HttpRequest, obj: Evaluation) -> None:
+        cancel_evaluation(obj)  # or a worker would finish its runs
+        super().delete_model(request, obj)
+
+    def delete_queryset(self, request: HttpRequest, queryset: QuerySet[Evaluation]) -> None:
+        for evaluation in queryset:
+            self.delete_model(request, evaluation)
+
     def change_view(
         self, request: HttpRequest, object_id: str, *args: Any, **kwargs: Any
     ) -> HttpResponse:
@@ -243,7 +252,7 @@ class EvaluationAdmin(ScopedAdmin, PlainDeletion, ModelAdmin):
         if not (evaluation := self.get_object(request, object_id)):
             raise Http404
         if request.method == "POST":
-            running.cancel(evaluation)
+            cancel_evaluation(evaluation)
             return redirect(request.path)
         done, total = count_progress(evaluation)
         context = {"opts": self.opts, "original": evaluation, "done": done, "total": total}

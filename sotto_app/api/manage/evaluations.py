@@ -17,7 +17,7 @@ from sotto_app.api.manage.tools import NameField
 from sotto_app.api.manage.upstreams import AtomicSerializer
 from sotto_app.core.thinking import EFFORTS, MAX_SAMPLES, list_modes
 from sotto_app.models import Case, Evaluation, TestSet, Trial
-from sotto_app.services.evaluations import running, trials
+from sotto_app.services.evaluations import trials
 from sotto_app.services.evaluations.case_files import (
     UnreadableCases,
     parse_conversation,
@@ -242,13 +242,13 @@ class EvaluationViewSet(mixins.DestroyModelMixin, viewsets.ReadOnlyModelViewSet[
         return Response(EvaluationDetailSerializer(form.save()).data, status=201)
 
     def perform_destroy(self, evaluation: Evaluation) -> None:
-        running.cancel(evaluation)
+        trials.cancel_evaluation(evaluation)
         evaluation.delete()
 
     @extend_schema(request=None)
     @action(["POST"], detail=True)
     def cancel(self, request: Request, pk: str) -> Response:
-        running.cancel(self.get_object())
+        trials.cancel_evaluation(self.get_object())
         return Response(EvaluationDetailSerializer(self.get_object()).data)
 
     @extend_schema(

@@ -19,7 +19,7 @@ from sotto_app.models import Case, Rating, Run, Team, TestSet
 from sotto_app.services.access.visibility import get_team_id
 from sotto_app.services.evaluations.checks import parse_expected_number
 from sotto_app.services.runs import embeddings, forks
-from sotto_app.services.runs.forks import extract_answer, load_trace
+from sotto_app.services.runs.forks import extract_answer, load_answer, load_trace
 
 SAVED_RUNS = "Saved runs"
 MAX_SAVED_RUNS = 1000  # At once.
@@ -128,7 +128,7 @@ def load_source_answer(case: Case) -> str:
     run = Run.objects.filter(pk=case.source_run_id).first() if case.source_run_id else None
     if run:
         with suppress(RequestError):
-            return make_storable(extract_answer(run, load_trace(run)[1]).strip())
+            return make_storable(load_answer(run).strip())
     return ""
 
 

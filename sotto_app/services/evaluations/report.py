@@ -88,7 +88,7 @@ class Row:
 
     @property
     def is_paused(self) -> bool:
-        return any(trial.verdict == PENDING and trial.run_id for trial in self.trials)
+        return any(trial.verdict == PENDING and trial.reason for trial in self.trials)
 
 
 @dataclass(frozen=True, slots=True)

@@ -33,7 +33,7 @@ from sotto_app.models import (
 )
 from sotto_app.services.access.keys import Caller
 from sotto_app.services.access.visibility import visible_to
-from sotto_app.services.evaluations import running, trials
+from sotto_app.services.evaluations import trials
 from sotto_app.services.improvements import jobs as improvements
 from sotto_app.services.operations import restores
 from sotto_app.services.platform import cache, database, process
@@ -292,7 +292,8 @@ def _list_sources(evaluation: Evaluation) -> set[UUID]:
 def _erase_case_copies(evaluation_id: int, sources: Collection[str]) -> None:
     """Erase an evaluation's copies of cases. The verdicts stay, and with them its figures."""
     for evaluation in Evaluation.objects.select_for_update().filter(pk=evaluation_id):
-        running.cancel(evaluation)  # Its worker has the cases in memory and would store them again.
+        # Its worker has the cases in memory and would store them again.
+        trials.cancel_evaluation(evaluation)
         for at, case in enumerate(evaluation.cases):
             if case.get("source_run_id") in sources:
                 case |= ERASED_CASE | {"source_run_id": None}

@@ -6,11 +6,10 @@ A request that repeats an `Idempotency-Key` gets the run that the key started th
 import asyncio
 import json
 import logging
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
-from contextlib import AbstractAsyncContextManager, aclosing, asynccontextmanager, suppress
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import AbstractAsyncContextManager, aclosing, suppress
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import TYPE_CHECKING
 from uuid import UUID
 
 from django.conf import settings
@@ -31,7 +30,7 @@ from sotto_app.core.outcome import (
 from sotto_app.core.plan import PlannedRun, RunRequest, Target, ToolResult
 from sotto_app.core.request import PreparedCall
 from sotto_app.core.steps import ErrorStep, NoticeStep, Step
-from sotto_app.core.turns import Call, sum_cost
+from sotto_app.core.turns import Call
 from sotto_app.models import IdempotencyKey, Run
 from sotto_app.runtime.concurrency import run_concurrently
 from sotto_app.runtime.loop import Events, FailedAttempt, Loop, Payloads, RunIO
@@ -49,9 +48,6 @@ from sotto_app.services.traces.following import follow_run
 from sotto_app.services.traces.reading import load_own_runs, load_run
 from sotto_app.services.traces.recorder import TraceRecorder, get_writer
 from sotto_app.tools.tool import ToolSessions
-
-if TYPE_CHECKING:
-    from sotto_app.services.access.caps import SpendingCap
 
 logger = logging.getLogger(__name__)
 
@@ -76,10 +72,8 @@ class ServerIO(RunIO):
 
     _catalog: ModelCatalog
 
-    def __init__(self, recorder: TraceRecorder, cap: "SpendingCap | None" = None) -> None:
+    def __init__(self, recorder: TraceRecorder) -> None:
         self.tool_sessions = ToolSessions()
-        self._cap = cap
-        self._capped_steps: int | None = None  # how many of the steps the cap has counted
         self._recorder = recorder
         self._reservations = RunReservations(recorder.run.key_id)
 
@@ -100,27 +94,7 @@ class ServerIO(RunIO):
         self, call: PreparedCall, steps: Sequence[Step]
     ) -> AbstractAsyncContextManager[None]:
         save = partial(self.save, steps)
-        in_budget = self._reservations.reserve(call.target, call.request, save)
-        if self._cap is None:
-            return in_budget
-        return self._reserve_within_cap(self._cap, call, steps, in_budget)
-
-    @asynccontextmanager
-    async def _reserve_within_cap(
-        self,
-        cap: "SpendingCap",
-        call: PreparedCall,
-        steps: Sequence[Step],
-        in_budget: AbstractAsyncContextManager[None],
-    ) -> AsyncIterator[None]:
-        def take_cost() -> float:
-            start, self._capped_steps = self._capped_steps, len(steps)
-            return sum_cost(steps[start:]) or 0
-
-        if self._capped_steps is None:  # A resumed run's earlier calls have been counted.
-            self._capped_steps = len(steps)
-        async with in_budget, cap.reserve(call, take_cost):
-            yield
+        return self._reservations.reserve(call.target, call.request, save)
 
     def send(self, target: Target, request: UpstreamRequest) -> Payloads:
         return upstreams.send(self._catalog, target, request)
@@ -226,10 +200,6 @@ async def execute_run(
             task.add_done_callback(_late_writes.remove)
         else:
             await close()
-
-
-async def run_to_end(run: PlannedRun, caller: Caller, cap: "SpendingCap | None" = None) -> Outcome:
-    return await wait_for_outcome(execute_run(run, caller, make_io=partial(ServerIO, cap=cap)))
 
 
 async def wait_for_outcome(batches: Events) -> Outcome:

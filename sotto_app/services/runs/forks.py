@@ -53,6 +53,11 @@ def extract_answer(run: Run, steps: Sequence[Step]) -> str:
     return "\n".join(filter(None, [choice.content, *calls]))
 
 
+def load_answer(run: Run) -> str:
+    """Return a stored run's answer, or raise RequestError if it may not be copied."""
+    return extract_answer(run, load_trace(run)[1])
+
+
 def require_approval_for_writes(
     run: PlannedRun, recorded: Sequence[RecordedResult] = ()
 ) -> PlannedRun:

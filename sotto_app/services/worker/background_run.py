@@ -2,30 +2,34 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from importlib import import_module
 from uuid import UUID
 
+from django.db import transaction
+
 from sotto_app.core.errors import RequestError, SottoError
 from sotto_app.core.outcome import Outcome
 from sotto_app.core.plan import PlannedRun, Target, ToolResult
 from sotto_app.core.request import PreparedCall
-from sotto_app.core.steps import ModelCallStep, NoticeStep, Step
-from sotto_app.core.turns import Call, read_branches
+from sotto_app.core.steps import ErrorStep, ModelCallStep, NoticeStep, Step
+from sotto_app.core.turns import Call, read_branches, sum_cost
 from sotto_app.models import Evaluation, Improvement, Run
 from sotto_app.runtime.loop import FailedAttempt, Loop, RunIO
-from sotto_app.services.access.caps import SpendingCap, build_cap
+from sotto_app.services.access.caps import CAP_REACHED, SpendingCap, build_cap
 from sotto_app.services.evaluations import trials
 from sotto_app.services.improvements import cases
-from sotto_app.services.platform import database
+from sotto_app.services.platform import database, leases
 from sotto_app.services.platform.database import DatabaseDown, retry_on_outage
 from sotto_app.services.routing.upstreams import is_temporary, read_retry_after
 from sotto_app.services.runs import background
 from sotto_app.services.runs.execution import UNEXPECTED, ServerIO, record_failure, wait_for_outcome
 from sotto_app.services.tools.registry import find_used_servers, tighten_tools
+from sotto_app.services.traces import storage
+from sotto_app.services.traces.following import POLL_SECONDS
 from sotto_app.services.traces.reading import load_run
 from sotto_app.services.traces.recorder import LeaseLost, TraceRecorder
 from sotto_app.services.traces.serialization import load_steps
@@ -111,6 +115,57 @@ class BackgroundRun:
             await self._io.close(steps)
 
 
+class JobRuns:
+    """Executes the background runs of a job, such as an evaluation, in the process that holds it.
+
+    They share its spending cap there, and need no other worker.
+    """
+
+    def __init__(self, job: Evaluation | Improvement) -> None:
+        self.recorders: dict[UUID, TraceRecorder] = {}
+        self.cap = build_cap(job)
+        self._job = job
+
+    async def start(self, run: PlannedRun, save_id: Callable[[], object]) -> None:
+        """Store a run and call `save_id` in one transaction, then execute the run."""
+        await self._execute(await database.in_thread(self._store, run, save_id))
+
+    async def wait_for(self, run_id: UUID) -> Run:
+        """Return a run once it has ended or awaits approval. Resume it if its holder died."""
+        while run := await database.in_thread(Run.objects.filter(id=run_id).first):
+            if run.status not in (Run.Status.QUEUED, Run.Status.RUNNING):
+                return run
+            # Once it is queued, any worker may be first.
+            for claimed in await database.in_thread(background.claim, [run_id]):
+                await self._execute(claimed)
+            await asyncio.sleep(POLL_SECONDS)
+        raise RequestError("One of its runs was deleted while it was under way.")
+
+    @transaction.atomic
+    def _store(self, run: PlannedRun, save_id: Callable[[], object]) -> Run:
+        """Store a run as this process's own, under the lock that cancelling the job takes."""
+        if not leases.lock_if_held(self._job):
+            raise leases.Lost
+        stored = Run.objects.filter(id=run.id)
+        if not stored.exists():  # It does after a commit that was never acknowledged.
+            save_id()
+            storage.write([storage.Change(run, background=True)])
+        return stored.get()
+
+    async def _execute(self, row: Run) -> None:
+        run = BackgroundRun(row, self.recorders, self.cap)
+        try:
+            await asyncio.shield(run.task)  # The run would swallow this task's cancellation.
+        except asyncio.CancelledError:
+            run.release_soon()
+            await asyncio.wait([run.task])
+            raise
+
+
+def was_stopped_by_cap(run: Run) -> bool:
+    return any(isinstance(step, ErrorStep) and step.code == CAP_REACHED for step in load_steps(run))
+
+
 def load_model_client() -> None:
     import_module("sotto_app.runtime.upstream")
 
@@ -140,6 +195,11 @@ class _WorkerIO(ServerIO):
 
     is_in_tools = is_stopping = has_advanced = False
 
+    def __init__(self, recorder: TraceRecorder, cap: SpendingCap | None) -> None:
+        super().__init__(recorder)
+        self._cap = cap
+        self._capped_steps: int | None = None
+
     async def next_target(
         self, targets: Sequence[Target], failures: Sequence[FailedAttempt]
     ) -> Target | None:
@@ -150,10 +210,20 @@ class _WorkerIO(ServerIO):
 
     @asynccontextmanager
     async def reserve(self, call: PreparedCall, steps: Sequence[Step]) -> AsyncIterator[None]:
-        reserve = partial(super().reserve, call, steps)
+        in_budget = partial(super().reserve, call, steps)
         async with AsyncExitStack() as stack:
-            await retry_on_outage(lambda: stack.enter_async_context(reserve()))
+            await retry_on_outage(lambda: stack.enter_async_context(in_budget()))
+            if self._cap:
+                if self._capped_steps is None:  # A resumed run's earlier calls have been counted.
+                    self._capped_steps = len(steps)
+                in_cap = partial(self._cap.reserve, call, partial(self._take_cost, steps))
+                await retry_on_outage(lambda: stack.enter_async_context(in_cap()))
             yield
+
+    def _take_cost(self, steps: Sequence[Step]) -> float:
+        """Return the cost of the steps that the cap has not counted yet."""
+        start, self._capped_steps = self._capped_steps, len(steps)
+        return sum_cost(steps[start:]) or 0
 
     async def call_tool(self, call: Call, idempotency_key: str) -> ToolResult:
         return await retry_on_outage(partial(super().call_tool, call, idempotency_key))

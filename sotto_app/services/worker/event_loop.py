@@ -18,7 +18,7 @@ from uuid import UUID
 import uvloop
 
 from sotto_app.models import Run
-from sotto_app.services.evaluations import judging, running
+from sotto_app.services.evaluations import judging
 from sotto_app.services.platform import database, metrics, process
 from sotto_app.services.platform.database import DatabaseDown
 from sotto_app.services.platform.process import PeriodicTimer
@@ -28,7 +28,7 @@ from sotto_app.services.runs import background, webhooks
 from sotto_app.services.skills import sources
 from sotto_app.services.traces.reading import turn_cache
 from sotto_app.services.traces.recorder import TraceRecorder
-from sotto_app.services.worker import alerts, heartbeat, improvement, telemetry
+from sotto_app.services.worker import alerts, evaluation, heartbeat, improvement, telemetry
 from sotto_app.services.worker.background_run import BackgroundRun, load_model_client
 
 logger = logging.getLogger(__name__)
@@ -67,7 +67,7 @@ class WorkerLoop:
         self._kinds = {
             process.TAKE_RUN: _TaskKind(self._find_runs, self._take_run, max_runs, SWEEP_SECONDS),
             process.TAKE_EVALUATION: _TaskKind(
-                running.find_due, running.run_evaluation, MAX_EVALUATIONS
+                evaluation.find_due, evaluation.run_evaluation, MAX_EVALUATIONS
             ),
             process.SCORE_RUN: _TaskKind(judging.find_due, judging.score_run, MAX_SCORES),
             process.TAKE_IMPROVEMENT: _TaskKind(

@@ -5,22 +5,23 @@ from django.utils import timezone
 
 from sotto_app.core.errors import RequestError
 from sotto_app.models import Case, Evaluation, Model, Rating, Run
-from sotto_app.services.evaluations import running
 from sotto_app.services.evaluations.cases import save_run
 from sotto_app.services.evaluations.report import build_report, count_progress
 from sotto_app.services.evaluations.trials import (
     Design,
     Variant,
+    cancel_evaluation,
     combine_variants,
-    save_trial,
     start_evaluation,
 )
 from sotto_app.services.platform import leases
 from sotto_app.services.runs.approvals import decide_call
+from sotto_app.services.worker.evaluation import claim, find_due, save_trial
 from tests.support.client import user
 from tests.support.environment import eventually
 from tests.support.tools import add_tool, results
 from tests.support.upstream import Say, call, refuse
+from tests.support.workers import kill_worker
 
 
 def cases(count, kind="exact"):
@@ -119,7 +120,7 @@ def test_another_worker_goes_on_without_repeating_a_verdict(server, upstream, ne
     first, evaluation = new_worker(), begin(cases(3), concurrency=1)
     eventually(lambda: len(upstream.seen) == 2)
     first.stop()
-    assert count_progress(evaluation) == (1, 3)
+    assert (count_progress(evaluation), build_report(evaluation).paused) == ((1, 3), [])
     new_worker()
     assert report(evaluation).scores[0].passed == 3
     assert list(map(number_in, upstream.bodies)) == [0, 1, 1, 2]
@@ -136,6 +137,29 @@ def test_another_worker_judges_the_answer_that_the_first_had_got(server, upstrea
     assert score.passed == 1 and score.seconds is not None
 
 
+def test_a_killed_worker_repeats_no_finished_sample_revision_or_verdict(site, upstream):
+    """One case: three samples, a choice, a critique, a rewrite and a verdict. Two calls hang."""
+    hang = Say("lost", hold=threading.Event())
+    samples = [Say(f"Sample {letter}.") for letter in "abc"]
+    upstream.will(*samples, Say("1"), Say("Rude."), hang, Say("Kind."), hang, Say("PASS"))
+    server = site.serve(UPSTREAM_BASE_URL=upstream.url)
+    api, thinking = server.client, {"samples": 3, "select": "judge", "revisions": 1}
+    api.post("/api/models/", json={"name": "careful", "thinking": thinking}).raise_for_status()
+    case = {"messages": [user("Hello.")], "check": "judge", "expected": "It is kind."}
+    api.post("/api/test-sets/", json={"name": "manners"}).raise_for_status()
+    api.post("/api/cases/", json=case | {"test_set": "manners"}).raise_for_status()
+    design = {"test_set": "manners", "models": ["careful"]}
+    path = f"/api/evaluations/{api.post('/api/evaluations/', json=design).json()['id']}/"
+    for calls in (6, 8):
+        eventually(lambda calls=calls: len(upstream.seen) == calls, 120)
+        kill_worker(site, server, "run", "evaluation")
+    eventually(lambda: api.get(path).json()["status"] == "completed", 120)
+    (trial,) = api.get(f"{path}trials/").json()["results"]
+    assert (trial["verdict"], trial["answer"]) == ("passed", "Kind.")
+    bodies = upstream.bodies
+    assert (len(bodies), bodies[5], bodies[7]) == (9, bodies[6], bodies[8])
+
+
 def test_a_judge_gets_none_of_its_models_skills_samples_and_revisions(sotto, upstream, worker):
     sotto.post("/api/skills/", json={"name": "agree", "description": "Agree.", "body": "Say so."})
     model = {"name": "strict", "skills": ["agree"], "thinking": {"samples": 3, "revisions": 1}}
@@ -147,8 +171,8 @@ def test_a_judge_gets_none_of_its_models_skills_samples_and_revisions(sotto, ups
 
 
 def test_a_dead_workers_evaluation_is_taken_over_and_its_writes_refused(server, new_worker):
-    dead, (trial,) = running.claim(begin(cases(1)).pk)
-    assert (running.find_due(10), running.claim(dead.pk)) == ([], None)
+    dead, (trial,) = claim(begin(cases(1)).pk)
+    assert (find_due(10), claim(dead.pk)) == ([], None)
     Evaluation.objects.update(lease_expires_at=timezone.now())
     new_worker()
     assert report(dead).pending == 0
@@ -161,9 +185,10 @@ def test_cancelling_stops_the_model_calls(server, upstream, worker, configure):
     upstream.will(Say("yes", hold=threading.Event()))
     evaluation = begin(cases(5), concurrency=2)
     eventually(lambda: upstream.open == 2)
-    running.cancel(evaluation)
+    cancel_evaluation(evaluation)
     eventually(lambda: upstream.abandoned == 2)
     assert (report(evaluation, "cancelled").pending, len(upstream.seen)) == (5, 2)
+    assert list(Run.objects.values_list("status", flat=True)) == ["cancelled"] * 2
 
 
 def test_a_faulty_evaluation_is_refused_before_it_costs_anything(server):

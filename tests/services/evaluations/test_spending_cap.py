@@ -5,10 +5,10 @@ from django.utils import timezone
 
 from sotto_app.core.errors import RequestError
 from sotto_app.models import Case, Evaluation, Model, Run
-from sotto_app.services.evaluations import running
 from sotto_app.services.evaluations.report import count_progress
 from sotto_app.services.evaluations.trials import Design, combine_variants, start_evaluation
 from sotto_app.services.runs.approvals import decide_call
+from sotto_app.services.worker.evaluation import find_due
 from tests.services.evaluations.test_running import cases, number_in, report
 from tests.support.client import user
 from tests.support.environment import eventually
@@ -65,7 +65,7 @@ def test_a_call_that_was_lost_with_its_worker_still_counts(upstream, new_worker)
     Evaluation.objects.update(**left_by_a_crash | {"lease_expires_at": timezone.now()})
     new_worker()
     found = report(evaluation, "capped")
-    assert (len(upstream.seen), len(found.left_out), running.find_due(1)) == (1, 3, [])
+    assert (len(upstream.seen), len(found.left_out), find_due(1)) == (1, 3, [])
     assert "after a worker's crash" in found.notes[1]
 
 

@@ -8,7 +8,6 @@ from contextlib import closing
 from datetime import timedelta
 from io import StringIO
 
-import psutil
 import pytest
 from django.core.management import CommandError, call_command
 from django.db import connection
@@ -34,6 +33,7 @@ from tests.support.improving import (
     wait_for,
 )
 from tests.support.upstream import Say
+from tests.support.workers import kill_worker
 
 
 def hold_first(upstream, wanted):
@@ -72,15 +72,9 @@ def test_a_killed_worker_loses_nothing_and_repeats_no_finished_call(site, upstre
     form["csrfmiddlewaretoken"] = api.cookies["csrftoken"]
     with closing(sqlite3.connect(site.folder / "data/sotto.sqlite3", 30)) as database:
         (pk,) = database.execute("SELECT id FROM sotto_app_skill WHERE name = 'refunds'").fetchone()
-        assert api.post(f"/admin/sotto_app/skill/{pk}/improve/", data=form).is_redirect
-        eventually(lambda: held, 120)
-        (worker,) = psutil.Process(server.pid).children()
-        worker.kill()  # The server starts another.
-        worker.wait(30)
-        with database:  # A lease that is short enough to wait for would also lapse under load.
-            for table in ("run", "improvement"):
-                expire = f"UPDATE sotto_app_{table} SET lease_expires_at = '2020-01-01 00:00:00'"
-                database.execute(f"{expire} WHERE status = 'running'")
+    assert api.post(f"/admin/sotto_app/skill/{pk}/improve/", data=form).is_redirect
+    eventually(lambda: held, 120)
+    kill_worker(site, server, "run", "improvement")
     eventually(lambda: RULE in api.get("/api/skills/refunds/?draft=true").json()["body"], 120)
     assert list_repeats(upstream.bodies) == held
     assert api.get("/api/skills/refunds/").json()["draft_version"] == 2
