@@ -1,7 +1,7 @@
 """Run pytest, with these arguments, on a PostgreSQL and a Redis that are started for the run.
 
 Tests that do not use the test database are left out, since they would run exactly as on SQLite.
-So are those that drive a browser.
+So are those that drive a browser, and those about the formats of providers and clients.
 """
 
 import os
@@ -13,6 +13,16 @@ from tempfile import TemporaryDirectory
 
 from tests.support.databases import Postgres, Redis
 
+FORMAT_TESTS = (
+    "tests/core",
+    "tests/api/v1/responses/test_output.py",
+    "tests/api/v1/test_dialect_matrix.py",
+    "tests/api/v1/test_profiles.py",
+    "tests/api/v1/test_providers.py",
+    "tests/api/v1/test_thinking.py",
+    "tests/api/v1/test_upstream_replies.py",
+)
+
 with ExitStack() as stack:
     postgres = Postgres()
     stack.callback(postgres.close)
@@ -20,5 +30,6 @@ with ExitStack() as stack:
     stack.callback(redis.stop)
     servers = {"TEST_DATABASE_URL": postgres.new_database(), "TEST_REDIS_URL": redis.url}
     chosen = ["-m", "database and not (shared or installs)"]
+    chosen += [f"--ignore={path}" for path in FORMAT_TESTS]
     command = [sys.executable, "-m", "pytest", *chosen, *sys.argv[1:]]
     sys.exit(subprocess.call(command, env=os.environ | servers))

@@ -3,6 +3,8 @@ import json
 import re
 
 import pytest
+from django.db import connection
+from django.test.utils import CaptureQueriesContext
 
 from sotto_app.core.steps import ToolCallStep, ToolResultStep
 from sotto_app.models import Rating, Run
@@ -162,20 +164,21 @@ def test_any_text_has_its_exact_form_a_click_away(sotto, reviewer, upstream):
     assert texts == ["**Two** and two?", "*Hm*", "**Four**"]
 
 
-def test_a_long_run_costs_no_more_queries_and_a_bounded_page(
-    sotto, reviewer, django_assert_max_num_queries
-):
-    run, long = planned(sotto), "word " * 4000
-    pairs = (
-        (
-            ToolCallStep(text="{}", name="look", call_id=f"c{n}"),
-            ToolResultStep(text=long, name="look", call_id=f"c{n}", failed=False),
-        )
-        for n in range(500)
-    )
-    storage.write([Change(run, [step for pair in pairs for step in pair], status="completed")])
-    with django_assert_max_num_queries(30):  # About 20, and more when a cache is due for a check.
-        page = reviewer.get(f"{RUNS}{run.id}/").text
+def test_a_long_run_costs_no_more_queries_and_a_bounded_page(sotto, reviewer):
+    short, run, long = planned(sotto), planned(sotto), "word " * 4000
+    steps = []
+    for n in range(500):
+        steps.append(ToolCallStep(text="{}", name="look", call_id=f"c{n}"))
+        steps.append(ToolResultStep(text=long, name="look", call_id=f"c{n}", failed=False))
+    storage.write([Change(short, steps[:2], status="completed")])
+    storage.write([Change(run, steps, status="completed")])
+    counts = []
+    for shown in (short, short, run):  # The first page fills the caches.
+        with CaptureQueriesContext(connection) as queries:
+            page = reviewer.get(f"{RUNS}{shown.id}/").text
+        # A cache checks its revision by the clock, whatever the page.
+        counts.append(sum("sotto_app_revision" not in query["sql"] for query in queries))
+    assert counts[2] <= counts[1]
     assert 'id="step-999"' in page and len(page) < 2_000_000
     assert long in reviewer.get(f"{RUNS}{run.id}/steps/999/").text
 

@@ -164,7 +164,8 @@ def test_no_provider_gets_the_developer_role_several_choices_or_sottos_fields(se
         fields = {"n": 2, "skills": [], "server_tools": [], "thinking": {"effort": "low"}}
         body = sent(provider, "plain", [*messages, user("Hello.")], **fields)
         roles = [message["role"] for message in body["messages"]]
-        assert roles in (["system", "user"], ["system", "user", "assistant"]), provider  # a prefill
+        prefill = ["assistant"] if provider in ("llamacpp", "vllm") else []
+        assert roles == ["system", "user", *prefill], provider
         assert not {"n", "skills", "server_tools"} & body.keys()
         assert "effort" not in body.get("thinking", {})
 
