@@ -66,7 +66,7 @@ class CallOptions:
     instructions: tuple[str, ...] = ()  # added to the system prompt
     closing: str = ""  # added to the last message
     prefill: str = ""  # begins the reply: it opens the thinking, or for an answer holds all of it
-    stop: str = ""  # ends a prefilled answer
+    stop: str = ""  # ends the thinking or the answer that the prefill opened
     switches: Json = field(default_factory=dict)  # fields that steer the model's own reasoning
     reasons_natively: bool = False  # the switches turn that reasoning on
     thinks: bool = False  # thinking of any kind is expected before the text

@@ -15,7 +15,7 @@ _ANNOUNCED = re.compile(
 )
 _BOLD = re.compile(r"\*\*([^*\n]+)\*\*")
 _VERDICT = re.compile(r"[*_]*(yes|no|true|false)[*_]*(?:[,.!:;]|$)", re.I)
-_SENTENCE_END = re.compile(r"(?<=[.!?])\s+|\n+")
+SENTENCE_END = re.compile(r"(?<=[.!?])\s+|\n+")
 _CLAUSE_END = re.compile(r"[,;]\s|\s(?:because|since|\()")
 _OPTION = re.compile(r"(?:option\s+)?\(?([a-j])(?:\)|$)", re.I)
 _NUMBER = re.compile(
@@ -53,12 +53,12 @@ def extract_final_answer(reply: str) -> str:
         return " ".join(text.split())
     ending = _clean(text[-MAX_ENDING:])
     if stated := find_stated_answer(ending):
-        return _normalize(_CLAUSE_END.split(_SENTENCE_END.split(stated)[0])[0])
+        return _normalize(_CLAUSE_END.split(SENTENCE_END.split(stated)[0])[0])
     if opening := _OPENING_NUMBER.match(text):
         return _normalize(opening[1])
     if verdict := _VERDICT.match(text):
         return verdict[1].casefold()
-    sentences = _SENTENCE_END.split(ending)
+    sentences = SENTENCE_END.split(ending)
     for sentence in reversed(sentences[-2:]):  # The last may only offer more help.
         bold = [each for each in _BOLD.findall(sentence) if not each.endswith(":")]
         if bold and len(bold[-1].split()) <= MAX_ANSWER_WORDS:
@@ -84,9 +84,9 @@ def find_stated_answer(reply: str) -> str:
 def extract_final_number(reply: str) -> Fraction | None:
     """Return the number that a reply gives as its answer. "54 or 45" gives none."""
     text = _clean(reply.strip()[-MAX_ENDING:])
-    stated = _SENTENCE_END.split(find_stated_answer(text))[0]
+    stated = SENTENCE_END.split(find_stated_answer(text))[0]
     numbers = _list_numbers(text)
-    if not numbers or _ALTERNATIVES.search(stated or _SENTENCE_END.split(text)[-1]):
+    if not numbers or _ALTERNATIVES.search(stated or SENTENCE_END.split(text)[-1]):
         return None
     final = extract_final_answer(reply).split()
     if not final or not all(map(_NUMBER.fullmatch, final)):

@@ -23,9 +23,18 @@ class Prompts:
         "do not refer to it. Write your reply to the user after the closing tag.\n"
         "Keep your thinking {depth}."
     )
+    # A small model that reads of tools makes up calls, so this one is for a prefilled reply.
+    tags_without_tools: str = (
+        "Begin every reply by working the problem out inside <thinking></thinking> tags. The user "
+        "does not see that part, so do not refer to it. Write your reply to the user after the "
+        "closing tag.\nKeep your thinking {depth}."
+    )
     prefill: str = "<thinking>\nLet me work this out step by step.\n"
-    prefill_end: str = "\n</thinking>\n<answer>"
+    thinking_end: str = "</thinking>"
+    answer_start: str = "<answer>"
     answer_end: str = "</answer>"
+    value_start: str = '<answer value="'
+    value_end: str = '"'
     skill: str = "## Skill: {name}\n{text}"
     think: str = (
         "Do not answer yet. First think step by step about how to respond, as notes to yourself. "

@@ -197,6 +197,28 @@ def test_a_reply_that_ends_with_its_thinking_is_continued(
     assert get_last_text(second) == f"{get_last_text(first)}{notes}\n</thinking>\n<answer>"
 
 
+@pytest.mark.parametrize(
+    ("messages", "notes", "opening", "ending"),
+    [
+        ([user("2 + 2? Give only the answer.")], "2 + 2 = 4", '<answer value="', '4">It is 4.'),
+        ([user("2 + 2? Give only the answer.")], "Two twos.", "<answer>", "4</answer>"),
+        (
+            [{"role": "system", "content": "Reply with only the number."}, user("2 + 2?")],
+            *("Two twos.", '<answer value="', '4" />'),
+        ),
+    ],
+)
+def test_a_request_for_only_the_answer_gets_no_sentence(
+    sotto, upstream, configure, stream, messages, notes, opening, ending
+):
+    configure(UPSTREAM_PROVIDER="llamacpp")
+    upstream.will(Say(f"{notes}\n</thinking>\nThe sum of the two is 4."), Say(ending))
+    answer = sotto.chat(messages, stream=stream)
+    assert (answer.reasoning, answer.content) == (notes, "4")
+    assert get_last_text(upstream.bodies[1]).endswith(f"{notes}\n</thinking>\n{opening}")
+    assert "tool" not in str(upstream.bodies)
+
+
 @pytest.mark.parametrize("repeats_prefill", [False, True])
 @pytest.mark.parametrize("endings", [["Two twos.", "", "4"], ["</thinking>", "4"], ["", "4"]])
 def test_silence_after_a_prefill_is_asked_again_without_one(

@@ -3,7 +3,8 @@
 from dataclasses import replace
 
 from sotto_app.core.actions import PREFILL, CallOptions, CallSpec
-from sotto_app.core.messages import extract_text
+from sotto_app.core.bare_answers import BareForm, find_bare_form, is_calculation
+from sotto_app.core.messages import extract_text, take_leading_instructions
 from sotto_app.core.plan import Plan, Profile
 from sotto_app.core.strategies.base import Strategy, build_answer_options, describe_depth
 
@@ -20,16 +21,17 @@ class Prompted(Strategy):
         return not (plan.needs_json(profile) or has_exact_cap or plan.thinking.budget_tokens)
 
     def call_options(self, plan: Plan, call: CallSpec, profile: Profile) -> CallOptions:
+        tags, prefill, stop = plan.prompts.tags, "", ""
+        if _can_prefill(plan, call, profile):
+            tags = plan.prompts.tags_without_tools
+            if call.purpose == "reply" and not call.is_retry:
+                prefill, stop = _open_thinking(plan)
+            elif _can_continue(plan, call):
+                prefill, stop = _open_answer(plan, call.notes)
+                call = replace(call, notes="")
         instructions: tuple[str, ...] = ()
         if not plan.wants_json:
-            instructions = (plan.prompts.tags.format(depth=describe_depth(plan)),)
-        prefill = stop = ""
-        if _can_prefill(plan, call, profile):
-            if call.purpose == "reply" and not call.is_retry:
-                prefill = plan.prompts.prefill
-            elif _can_continue(plan, call):
-                prefill = f"{plan.prompts.prefill}{call.notes}{plan.prompts.prefill_end}"
-                call, stop = replace(call, notes=""), plan.prompts.answer_end
+            instructions = (tags.format(depth=describe_depth(plan)),)
         return build_answer_options(
             plan, call, profile, thinks=True, instructions=instructions, prefill=prefill, stop=stop
         )
@@ -53,9 +55,38 @@ def _can_continue(plan: Plan, call: CallSpec) -> bool:
     if not call.notes:
         return False
     step = call.turns[-1].step
-    if not step.prefilled or step.purpose != "reply":
-        return False
-    # A conversation that uses the same tag may need it in the answer.
+    return step.prefilled and step.purpose == "reply" and not _uses_answer_tag(plan)
+
+
+def _uses_answer_tag(plan: Plan) -> bool:
+    """Tell whether the conversation has Sotto's own tag, which its answer may then need."""
     tag = plan.prompts.answer_end.lstrip("</")
     texts = [*map(extract_text, plan.messages), *(skill.text for skill in plan.skills.fired)]
-    return not any(tag in text for text in texts)
+    return any(tag in text for text in texts)
+
+
+def _open_thinking(plan: Plan) -> tuple[str, str]:
+    """Return the prefill and the stop of a reply's first call.
+
+    A small model follows its thinking with a sentence, so Sotto opens a bare answer itself.
+    """
+    if _find_requested_form(plan) and not _uses_answer_tag(plan):
+        return plan.prompts.prefill, plan.prompts.thinking_end
+    return plan.prompts.prefill, ""
+
+
+def _open_answer(plan: Plan, notes: str) -> tuple[str, str]:
+    """Return the prefill and the stop of the call that answers after this thinking.
+
+    In an attribute a model writes one value. That would spoil a list, an explanation or code.
+    """
+    prompts, form = plan.prompts, _find_requested_form(plan)
+    thinking = f"{prompts.prefill}{notes}\n{prompts.thinking_end}\n"
+    if form == "value" or (form == "answer" and is_calculation(notes)):
+        return thinking + prompts.value_start, prompts.value_end
+    return thinking + prompts.answer_start, prompts.answer_end
+
+
+def _find_requested_form(plan: Plan) -> BareForm | None:
+    instructions = map(extract_text, take_leading_instructions(plan.messages))
+    return find_bare_form(extract_text(plan.messages[-1]), "\n".join(instructions))
