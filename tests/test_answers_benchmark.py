@@ -6,7 +6,7 @@ import pytest
 
 from benchmarks.answers.cache import CachingProxy
 from benchmarks.answers.cases import RULE_SKILLS, read_questions
-from benchmarks.answers.compare import Comparison, choose_cases
+from benchmarks.answers.compare import WARM_UP_QUESTIONS, Comparison, choose_cases
 from benchmarks.answers.report import format_table
 from tests.support.upstream import Say
 
@@ -34,7 +34,7 @@ def test_settings_are_graded_and_share_the_calls_that_they_have_in_common(
     assert "| 4 | **25** (5 to 70) |  |  | 0% | 1.0 | 20 | 4 |" in alone
     assert "| 2 | **0** (0 to 66) | +0 (+0 to +0) |  | 100% | 1.0 |" in default
     assert "| 4 | **75** (30 to 95) | +50 (-35 to +100) |  | 100% | 3.0 | 60 |" in vote
-    assert len(upstream.seen) == 1 + 4 + 4 * 3 + 1
+    assert len(upstream.seen) == WARM_UP_QUESTIONS + 4 + 4 * 3 + 1
     assert "The Shop Team" in json.dumps(upstream.bodies)
 
 

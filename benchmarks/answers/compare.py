@@ -22,6 +22,7 @@ from tests.support.servers import Site
 
 OUTPUT = ROOT / "build" / "bench"
 SEED = 1
+WARM_UP_QUESTIONS = 3  # A small model follows the tags by chance now and then.
 TIMEOUT_SECONDS = 3600  # A call may wait for all the others on a slow model.
 
 
@@ -38,8 +39,7 @@ class Comparison:
             self._sotto.post(
                 "/api/skills/", json=fields | {"by_name_only": True}
             ).raise_for_status()
-        # Sotto learns from a model's first reply whether to begin the thinking for it.
-        self._ask("default", Case("What is two and two?", bool), account="")
+        self._warm_up()
         log.write_text("")
         results = {}
         with ThreadPoolExecutor(self._concurrency) as pool:
@@ -51,6 +51,11 @@ class Comparison:
             finally:
                 pool.shutdown(cancel_futures=True)
         return results
+
+    def _warm_up(self) -> None:
+        """Let Sotto learn whether to begin the thinking, so that no question pays for that."""
+        for number in range(WARM_UP_QUESTIONS):
+            self._ask("default", Case(f"What is {number} and two?", bool), account="")
 
     def _ask(self, name: str, case: Case, account: str) -> str:
         setting, client = SETTINGS[name], self._alone

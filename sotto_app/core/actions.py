@@ -42,6 +42,7 @@ class CallSpec:
     may_call_tools: bool = True
     wrapping_up: bool = False  # a limit was reached, and the model is told so
     is_retry: bool = False  # the last try brought no answer
+    needs_prefill: bool = False  # an earlier reply showed that, where the profile does not say
     dropped: frozenset[str] = frozenset()  # additions that the upstream refused
     shortened_before: int = 0  # results of calls below this position are shortened
     stale_turns: int = 0  # so many turns were made before the last shortening
@@ -67,6 +68,7 @@ class CallOptions:
     closing: str = ""  # added to the last message
     prefill: str = ""  # begins the reply: it opens the thinking, or for an answer holds all of it
     stop: str = ""  # ends the thinking or the answer that the prefill opened
+    detects_prefill: bool = False  # the reply may show that the model needs a prefill
     switches: Json = field(default_factory=dict)  # fields that steer the model's own reasoning
     reasons_natively: bool = False  # the switches turn that reasoning on
     thinks: bool = False  # thinking of any kind is expected before the text

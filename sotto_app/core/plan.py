@@ -170,7 +170,7 @@ class Profile:
     takes_user_after_tool: bool = True
     takes_forced_call: bool = True
     takes_prefill: bool = True
-    prefills_thinking: bool = False
+    prefills_thinking: bool | None = None  # None: once a reply shows the need
     prefill_fields: Json = field(default_factory=dict)
     takes_cache_key: bool = False
     takes_hosted_tools: bool = False

@@ -13,7 +13,6 @@ from urllib.parse import urlsplit
 from sotto_app.core.dialects.upstream import UPSTREAM_DIALECTS
 from sotto_app.core.messages import Json
 from sotto_app.core.plan import Profile
-from sotto_app.core.steps import ModelCallStep
 from sotto_app.core.thinking import EFFORTS, list_model_strategies
 from sotto_app.core.transcript import STRICTEST_CALL_ID
 
@@ -366,14 +365,9 @@ def detect_provider(base_url: str) -> str:
     return next(named, PORTS.get(url.port or 0, "generic"))
 
 
-def needs_prefill(call: ModelCallStep) -> bool:
-    """Tell whether a call shows a model that did not think, at a server that is llama.cpp.
-
-    llama.cpp has no address by which to know it, but each of its replies names its build.
-    """
-    if call.provider != "generic" or call.purpose != "reply" or call.reasoning_in:
-        return False
-    return bool(LLAMACPP_FINGERPRINT.fullmatch(str(call.envelope.get("system_fingerprint"))))
+def is_llamacpp(reply: Json) -> bool:
+    """Tell whether a reply is llama.cpp's. It has no usual address, but it names its build."""
+    return bool(LLAMACPP_FINGERPRINT.fullmatch(str(reply.get("system_fingerprint"))))
 
 
 @lru_cache(maxsize=1024)
@@ -391,7 +385,8 @@ def override_profile(profile: Profile, overrides: Json) -> Profile:
     for name, value in overrides.items():
         if name not in names:
             raise ValueError(f"A profile has no field '{name}'. It has: {', '.join(names)}.")
-        _check_field(name, value, type(getattr(profile, name)))
+        kind = bool if name == "prefills_thinking" else type(getattr(profile, name))
+        _check_field(name, value, kind)
     return replace(profile, **overrides)
 
 

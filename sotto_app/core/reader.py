@@ -18,6 +18,7 @@ from sotto_app.core.messages import (
 from sotto_app.core.outcome import AnswerDelta, Event, HostedCall, NativeEvent, ThinkingDelta
 from sotto_app.core.plan import Plan
 from sotto_app.core.prompted_tools import read_prompted_reply
+from sotto_app.core.providers import is_llamacpp
 from sotto_app.core.request import PreparedCall
 from sotto_app.core.steps import (
     AnswerStep,
@@ -33,6 +34,7 @@ from sotto_app.core.text_calls import TextCallReader
 from sotto_app.core.turns import Call
 
 MAX_UNCOUNTED = 16_384  # characters of an answer, which each further chunk copies
+STARTS_OVER = "The model did not think, so Sotto asks again and begins the thinking for it."
 OVER_BUDGET = "The model thought on after budget_tokens was spent. That thinking was left out."
 
 
@@ -46,6 +48,8 @@ class ReplyReader:
     def __init__(
         self, plan: Plan, prepared: PreparedCall, id_prefix: str, opens_block: bool | None = None
     ) -> None:
+        self.needs_prefill = False
+        self._is_dropped = False  # The call is to be made again, with a prefill.
         self._opens_block = opens_block
         self._is_native = prepared.options.is_as_sent and not plan.hides_reasoning
         self._native_events: list[Event] = []
@@ -79,8 +83,8 @@ class ReplyReader:
 
     @property
     def has_enough(self) -> bool:
-        """Tell whether the answer has met the client's `stop` or `max_tokens`."""
-        return self._limit.finish is not None
+        """Tell whether the reply is dropped, or has met the client's `stop` or `max_tokens`."""
+        return self._is_dropped or self._limit.finish is not None
 
     @property
     def has_ended(self) -> bool:
@@ -111,6 +115,8 @@ class ReplyReader:
         return self._take_events()
 
     def close(self) -> list[Event]:
+        if self._is_dropped:
+            return []
         if not (self.has_ended or self.has_enough):
             raise broken_reply_error("ended before it was complete")
         if held := self._echo.close():
@@ -132,7 +138,7 @@ class ReplyReader:
         if self._prompted_json:
             self._read_prompted_json()
         self._add_answer(self._limit.close())
-        self._is_closed = True
+        self._is_closed = not self._is_dropped
         return self._take_events()
 
     def _take_events(self) -> list[Event]:
@@ -241,12 +247,23 @@ class ReplyReader:
     def _read_pieces(self, pieces: list[Piece]) -> None:
         for kind, text in pieces:
             if kind == "answer":
-                self._read_untagged(text)
+                if self._options.detects_prefill:
+                    self._detect_need_for_prefill()
+                if not self._is_dropped:
+                    self._read_untagged(text)
             elif kind == "thinking" or not self._thinking:
                 self._add_thinking(text)
             elif self._later_blocks or text != "".join(self._thinking).strip():
                 self._later_blocks.append(self._thinking_length)
                 self._add_thinking(f"\n\n{text}")
+
+    def _detect_need_for_prefill(self) -> None:
+        """Drop an answer that begins with no thinking, if its server takes a prefill."""
+        if self._thinking or self._answer or not is_llamacpp(self._decoder.envelope):
+            return
+        self.needs_prefill = True
+        # Under a cap on all tokens, too few might be left for another call.
+        self._is_dropped = not self._plan.parameters.get("max_completion_tokens")
 
     def _read_untagged(self, text: str) -> None:
         if not text:
@@ -302,9 +319,8 @@ class ReplyReader:
             usage=usage,
             cost=target.prices.compute_cost(usage, tier) if target.prices else None,
             estimated=self._is_estimated,
-            stopped=self.has_enough,
+            stopped=self._limit.finish is not None,
             stop_sequence=self._limit.stop_sequence,
-            prefilled=bool(self._options.prefill),
             unwanted_call=self._has_unwanted_call,
             reasoning_in=self._reasoning_source or (self._splitter.tag if self._splitter else ""),
             opaque=decoder.build_opaque() if self._calls or decoder.hosted_calls else {},
@@ -317,6 +333,8 @@ class ReplyReader:
             produced=len(outputs) if self._is_closed else None,
             **details,
         )
+        if self._is_dropped:
+            outputs.append(NoticeStep(branch=branch, kind="prefill", text=STARTS_OVER))
         if self._length_over_budget:
             outputs.append(NoticeStep(branch=branch, kind="budget", text=OVER_BUDGET))
         for item in decoder.hosted_calls:

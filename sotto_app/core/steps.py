@@ -207,6 +207,7 @@ class ErrorStep(Step):
     seconds: float = 0
     first_token_seconds: float | None = None
     request_digest: str = ""
+    prefilled: bool = False
     final: bool  # no other attempt follows
 
     @classmethod
@@ -233,8 +234,8 @@ class NoticeStep(Step):
 
     type = "notice"
 
-    # budget, hosted, dropped, limit, shortened, chosen, revised, waiting, resumed, restored
-    # or cancelled
+    # budget, hosted, dropped, prefill, limit, shortened, chosen, revised, waiting, resumed,
+    # restored or cancelled
     kind: str
     addition: str = ""  # dropped: what later calls go without
     before: int = 0  # shortened: the results of calls below this position

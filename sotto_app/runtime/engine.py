@@ -33,7 +33,7 @@ from sotto_app.runtime.concurrency import (
     run_concurrently,
     run_in_order,
 )
-from sotto_app.runtime.loop import Events, FailedAttempt, Loop, OpenBlocks, Payloads, RunIO
+from sotto_app.runtime.loop import Events, FailedAttempt, Loop, ModelTraits, Payloads, RunIO
 from sotto_app.skills.bundle import load_skills
 from sotto_app.skills.matching.matcher import choose_from_list
 from sotto_app.skills.matching.meaning import Embedder
@@ -90,7 +90,7 @@ class ThinkingEngine:
         self.embedder = embedder
         self.provider = provider or detect_provider(str(getattr(client, "base_url", "")))
         self.profile = profile or {}
-        self._open_blocks: OpenBlocks = {}
+        self._traits = ModelTraits()
 
     def run(self, messages: Iterable[Message], **create_kwargs: Any) -> ThinkingResult:
         *_, result = self._iterate_blocking(messages, create_kwargs)
@@ -118,9 +118,7 @@ class ThinkingEngine:
         self, messages: Iterable[Message], parameters: Json, blocking: bool
     ) -> AsyncGenerator[Streamed, None]:
         plan = self._build_plan(list(messages), parameters)
-        io = LibraryIO(
-            self.client, self.tool_handlers, plan.parameters, blocking, self._open_blocks
-        )
+        io = LibraryIO(self.client, self.tool_handlers, plan.parameters, blocking, self._traits)
         loop = Loop(uuid4().hex, plan, [], io)
         async with aclosing(loop.events()) as batches:
             async for events in batches:
@@ -219,7 +217,7 @@ class LibraryIO(RunIO):
     handlers: dict[str, Callable[..., Any]]
     given: Json  # the caller's own fields, which its client takes by name
     blocking: bool
-    open_blocks: OpenBlocks
+    traits: ModelTraits
     last_response: Any = None
     refusal: Exception | None = None  # the client's own exception, if it ended the run
 

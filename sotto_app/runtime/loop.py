@@ -7,6 +7,7 @@ which does the I/O and holds no rules.
 from collections import Counter
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import AbstractAsyncContextManager, aclosing, nullcontext
+from dataclasses import dataclass, field, replace
 from time import monotonic, time
 from typing import NamedTuple, Protocol, TypeAlias
 
@@ -29,11 +30,27 @@ from sotto_app.core.turns import BranchReader, Call
 
 Events: TypeAlias = AsyncGenerator[list[Event], None]
 Payloads: TypeAlias = AsyncGenerator[list[Json], None]
-# By upstream, model and whether its reasoning was switched off: whether the chat template opened
-# the thinking block in its last reply.
-OpenBlocks: TypeAlias = dict[tuple[str, str, bool], bool]
 
-MAX_OPEN_BLOCKS = 1000
+MAX_REMEMBERED_MODELS = 1000  # A client can invent any number of names for the default upstream.
+
+
+@dataclass(slots=True)
+class ModelTraits:
+    """What replies have shown about models, by upstream and model. Later runs use it."""
+
+    # Whether the chat template opened the thinking block, with reasoning switched off or not.
+    opens_block: dict[tuple[str, str, bool], bool] = field(default_factory=dict)
+    # It ignored the tags, at a server where Sotto can begin the thinking.
+    needs_prefill: set[tuple[str, str]] = field(default_factory=set)
+
+    def remember(self, template: tuple[str, str, bool], reader: ReplyReader) -> None:
+        if len(self.opens_block) + len(self.needs_prefill) >= MAX_REMEMBERED_MODELS:
+            self.opens_block.clear()
+            self.needs_prefill.clear()
+        if reader.needs_prefill:
+            self.needs_prefill.add(template[:2])
+        elif (opens_block := reader.detect_open_block()) is not None:
+            self.opens_block[template] = opens_block
 
 
 class FailedAttempt(NamedTuple):
@@ -42,7 +59,7 @@ class FailedAttempt(NamedTuple):
 
 
 class RunIO(Protocol):
-    open_blocks: OpenBlocks  # what the loop has learnt about chat templates, in any run
+    traits: ModelTraits
 
     async def next_target(
         self, targets: Sequence[Target], failures: Sequence[FailedAttempt]
@@ -112,10 +129,11 @@ class Loop:
         failures: list[FailedAttempt] = []
         target = await self.io.next_target(self._list_targets(call), failures)
         while target:
-            prepared = prepare_call(self.plan, call, target)
+            prepared = self._prepare(call, target)
             id_prefix = f"call_{self.run_id[-12:]}{call.branch:x}x{len(self.steps):x}x"
             template = (target.upstream, target.model, prepared.is_switched_off)
-            reader = ReplyReader(self.plan, prepared, id_prefix, self.io.open_blocks.get(template))
+            opens_block = self.io.traits.opens_block.get(template)
+            reader = ReplyReader(self.plan, prepared, id_prefix, opens_block)
             async with self.io.reserve(prepared, self.steps):
                 stopwatch = _Stopwatch()
                 first_token: float | None = None  # when the client got its first words
@@ -126,7 +144,7 @@ class Loop:
                             if first_token is None:
                                 first_token, self._speaker = stopwatch.read(), target
                             yield events
-                    self._remember_template(template, reader.detect_open_block())
+                    self.io.traits.remember(template, reader)
                     return
                 except UpstreamError as error:
                     problem = error.problem
@@ -136,6 +154,7 @@ class Loop:
                         "seconds": stopwatch.read(),
                         "first_token_seconds": first_token,
                         "request_digest": self.io.compute_digest(prepared.request),
+                        "prefilled": bool(prepared.options.prefill),
                     }
                     if problem is None or reader.has_begun or problem.code == "upstream_timeout":
                         # The upstream bills this call, but words that nobody got are not kept.
@@ -165,11 +184,10 @@ class Loop:
             call.targets or self.plan.targets, key=lambda target: target is not self._speaker
         )
 
-    def _remember_template(self, template: tuple[str, str, bool], opens_block: bool | None) -> None:
-        if len(self.io.open_blocks) >= MAX_OPEN_BLOCKS:
-            self.io.open_blocks.clear()
-        if opens_block is not None:
-            self.io.open_blocks[template] = opens_block
+    def _prepare(self, call: CallSpec, target: Target) -> PreparedCall:
+        if (target.upstream, target.model) in self.io.traits.needs_prefill:
+            call = replace(call, needs_prefill=True)
+        return prepare_call(self.plan, call, target)
 
     async def _read_reply(self, prepared: PreparedCall, reader: ReplyReader) -> Events:
         try:

@@ -1,11 +1,14 @@
 """Samples, judges, revisions and prefills, as a client meets them."""
 
 import re
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from tests.support.client import user
-from tests.support.upstream import Say, call, refuse
+from tests.support.environment import eventually
+from tests.support.upstream import Fingerprinted, Say, call, refuse
 
 
 def get_last_text(body):
@@ -120,37 +123,50 @@ def test_a_server_that_refuses_a_prefill_gets_none(sotto, upstream, configure):
     assert upstream.bodies[1]["messages"][-1] == user("Hi")
 
 
-class Fingerprinted(Say):
-    def __init__(self, content, fingerprint="b7210-3c1a9fe", **fields):
-        super().__init__(content, **fields)
-        self.fingerprint = fingerprint
-
-    def wire(self, body):
-        raw = super().wire(body)
-        for payload in raw.events[:-1] if raw.events else [raw.body]:
-            payload["system_fingerprint"] = self.fingerprint
-        return raw
-
-
 def is_prefilled(body):
     return body["messages"][-1]["role"] == "assistant"
 
 
 def test_llamacpp_is_known_by_its_first_reply_without_thinking(sotto, upstream, stream):
-    upstream.will(Fingerprinted("Five."), Fingerprinted("Two twos.</thinking>Four."))
-    assert sotto.chat(stream=stream).content == "Five."
-    for _ in range(2):
-        answer = sotto.chat(stream=stream)
-        assert (answer.reasoning, answer.content) == ("Two twos.", "Four.")
-    sotto.chat(model="another")
-    assert list(map(is_prefilled, upstream.bodies)) == [False, True, True, False]
-
-
-def test_llamacpp_is_known_by_a_stream_that_sotto_ends(sotto, upstream):
     upstream.will(Fingerprinted("Five, or more."), Fingerprinted("Two twos.</thinking>Four."))
-    assert sotto.chat(stream=True, stop=",").content == "Five"
-    assert sotto.chat().reasoning == "Two twos."
-    assert is_prefilled(upstream.bodies[1])
+    answers = [sotto.chat(stream=stream) for _ in range(2)]
+    assert [(each.reasoning, each.content) for each in answers] == [("Two twos.", "Four.")] * 2
+    sotto.chat(model="another", thinking={"mode": "off"})
+    assert list(map(is_prefilled, upstream.bodies)) == [False, True, True, False]
+    steps = sotto.get(f"/api/runs/{answers[0].run_id}/").json()["steps"]
+    types = ["model_call", "notice", "model_call", "thinking", "answer"]
+    assert [step["type"] for step in steps] == types
+
+
+def test_first_requests_that_come_together_all_think(sotto, upstream):
+    hold = threading.Event()
+
+    def script(body):
+        if is_prefilled(body):
+            return Fingerprinted("Two twos.</thinking>Four.")
+        return Fingerprinted("Five.", hold=hold)
+
+    upstream.script = script
+    with ThreadPoolExecutor(3) as pool:
+        answers = [pool.submit(sotto.chat) for _ in range(3)]
+        eventually(lambda: upstream.open == 3)
+        hold.set()
+    assert [answer.result().content for answer in answers] == ["Four."] * 3
+
+
+def test_a_worker_learns_of_llamacpp_too(sotto, upstream, worker):
+    upstream.will(Fingerprinted("Five."), Fingerprinted("Two twos.</thinking>Four."))
+    responses = sotto.sdk().responses
+    for _ in range(2):
+        queued = responses.create(model="scripted", input="2 + 2?", background=True)
+        assert eventually(lambda id=queued.id: responses.retrieve(id).output_text) == "Four."
+    assert list(map(is_prefilled, upstream.bodies)) == [False, True, True]
+
+
+def test_a_reply_under_a_cap_on_all_tokens_is_kept(sotto, upstream, stream):
+    upstream.will(Fingerprinted("Five."), Fingerprinted("Two twos.</thinking>Four."))
+    answers = [sotto.chat(stream=stream, max_completion_tokens=100) for _ in range(2)]
+    assert [answer.content for answer in answers] == ["Five.", "Four."]
 
 
 @pytest.mark.parametrize(
@@ -165,7 +181,7 @@ def test_llamacpp_is_known_by_a_stream_that_sotto_ends(sotto, upstream):
 )
 def test_other_replies_lead_to_no_prefill(sotto, upstream, reply, first, profile):
     sotto.post("/api/models/", json={"name": "scripted", "profile": profile}).raise_for_status()
-    upstream.will(reply)
+    upstream.will(reply, Say("Four."))
     assert [sotto.chat(**first).content, sotto.chat().content] == ["Four.", "Four."]
     assert not any(map(is_prefilled, upstream.bodies))
 

@@ -10,7 +10,7 @@ from sotto_app.core.outcome import AnswerDelta, ThinkingDelta
 from sotto_app.core.plan import Limits, Plan, Profile, Target, ThinkingConfig, ToolResult, ToolSpec
 from sotto_app.core.thinking import with_strategy
 from sotto_app.runtime.concurrency import iterate_without_event_loop, run_in_order
-from sotto_app.runtime.loop import Loop, RunIO
+from sotto_app.runtime.loop import Loop, ModelTraits, RunIO
 from tests.support.client import user
 from tests.support.upstream import Say, call
 
@@ -21,7 +21,7 @@ class ScriptedIO(RunIO):
     run_jobs = staticmethod(run_in_order)
 
     def __init__(self, rounds):
-        self.rounds, self.called, self.open_blocks = rounds, Counter(), {}
+        self.rounds, self.called, self.traits = rounds, Counter(), ModelTraits()
 
     async def next_target(self, targets, failures):
         return None if failures else targets[0]

@@ -81,6 +81,20 @@ class Say:
         return message, finish, tokens
 
 
+class Fingerprinted(Say):
+    """A reply that names the server's build, by default as llama.cpp does."""
+
+    def __init__(self, content, fingerprint="b7210-3c1a9fe", **fields):
+        super().__init__(content, **fields)
+        self.fingerprint = fingerprint
+
+    def wire(self, body):
+        raw = super().wire(body)
+        for payload in raw.events[:-1] if raw.events else [raw.body]:
+            payload["system_fingerprint"] = self.fingerprint
+        return raw
+
+
 def _split_into_deltas(message):
     yield {"role": "assistant"}
     for name, value in message.items():

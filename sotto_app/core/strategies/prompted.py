@@ -21,28 +21,41 @@ class Prompted(Strategy):
         return not (plan.needs_json(profile) or has_exact_cap or plan.thinking.budget_tokens)
 
     def call_options(self, plan: Plan, call: CallSpec, profile: Profile) -> CallOptions:
-        tags, prefill, stop = plan.prompts.tags, "", ""
-        if _can_prefill(plan, call, profile):
-            tags = plan.prompts.tags_without_tools
-            if call.purpose == "reply" and not call.is_retry:
+        prefill = stop = ""
+        is_first = call.purpose == "reply" and not call.is_retry
+        can_prefill, prefills = _can_prefill(plan, call), profile.prefills_thinking
+        is_undecided = prefills is None and profile.provider == "generic"
+        if can_prefill and (prefills or (is_undecided and call.needs_prefill)):
+            if is_first:
                 prefill, stop = _open_thinking(plan)
             elif _can_continue(plan, call):
                 prefill, stop = _open_answer(plan, call.notes)
                 call = replace(call, notes="")
-        instructions: tuple[str, ...] = ()
-        if not plan.wants_json:
-            instructions = (tags.format(depth=describe_depth(plan)),)
         return build_answer_options(
-            plan, call, profile, thinks=True, instructions=instructions, prefill=prefill, stop=stop
+            plan,
+            call,
+            profile,
+            thinks=True,
+            instructions=_list_instructions(plan, bool(prefill)),
+            prefill=prefill,
+            stop=stop,
+            detects_prefill=is_first and can_prefill and is_undecided and not prefill,
         )
 
 
-def _can_prefill(plan: Plan, call: CallSpec, profile: Profile) -> bool:
-    """Tell whether Sotto can begin the reply itself, for a model that would ignore the tags.
+def _list_instructions(plan: Plan, is_prefilled: bool) -> tuple[str, ...]:
+    if plan.wants_json:
+        return ()
+    tags = plan.prompts.tags_without_tools if is_prefilled else plan.prompts.tags
+    return (tags.format(depth=describe_depth(plan)),)
+
+
+def _can_prefill(plan: Plan, call: CallSpec) -> bool:
+    """Tell whether the request lets Sotto begin the reply, for a model that would ignore the tags.
 
     With tools it does not, since a model may then write its call inside the block.
     """
-    if not profile.prefills_thinking or PREFILL in call.dropped:
+    if PREFILL in call.dropped:
         return False
     return not (plan.tools or plan.wants_json or plan.messages[-1]["role"] == "assistant")
 

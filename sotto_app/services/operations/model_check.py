@@ -22,7 +22,7 @@ from sotto_app.core.thinking import with_strategy
 from sotto_app.core.turns import Call, sum_usage
 from sotto_app.runtime import demo
 from sotto_app.runtime.concurrency import run_in_order
-from sotto_app.runtime.loop import Events, FailedAttempt, Loop, OpenBlocks, Payloads, RunIO
+from sotto_app.runtime.loop import Events, FailedAttempt, Loop, ModelTraits, Payloads, RunIO
 from sotto_app.services.access.keys import Caller
 from sotto_app.services.routing import upstreams
 from sotto_app.services.routing.defaults import find_model
@@ -62,7 +62,7 @@ class Attempt(RunIO):
     catalog: ModelCatalog
     steps: list[Step] = field(default_factory=list)
     payloads: list[Json] = field(default_factory=list)
-    open_blocks: OpenBlocks = field(default_factory=dict)
+    traits: ModelTraits = field(default_factory=ModelTraits)
     choice: Choice = field(default_factory=Choice)
     problem: Problem | None = None
 

@@ -441,7 +441,7 @@ def _find_call(
         if isinstance(action := decide(plan, steps[:length]), CallModel):
             for spec in action.calls:
                 if (spec.branch, spec.purpose) == wanted:
-                    return spec, target
+                    return replace(spec, needs_prefill=call.prefilled), target
         if length and steps[length - 1].branch == wanted[0]:
             break
     return None

@@ -2,7 +2,6 @@
 
 import asyncio
 import random
-from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from decimal import Decimal
@@ -15,15 +14,14 @@ from django.core.exceptions import ValidationError
 
 from sotto_app.core.errors import RequestError, UpstreamError
 from sotto_app.core.messages import Json
-from sotto_app.core.plan import Plan, Prices, Profile, Target
-from sotto_app.core.providers import detect_provider, get_profile, needs_prefill, override_profile
-from sotto_app.core.steps import ModelCallStep, Step
+from sotto_app.core.plan import Prices, Profile, Target
+from sotto_app.core.providers import detect_provider, get_profile, override_profile
 from sotto_app.core.thinking import read_thinking
 from sotto_app.models import Model, Upstream
 from sotto_app.models.fields import UnreadableSecret, decrypt_secret, describe_validation_error
 from sotto_app.runtime import demo
 from sotto_app.runtime.endpoint import Endpoint
-from sotto_app.runtime.loop import OpenBlocks
+from sotto_app.runtime.loop import ModelTraits
 from sotto_app.services.access.keys import Caller
 from sotto_app.services.platform.cache import Cached
 
@@ -51,7 +49,6 @@ TABLE_PRICES = {
     "cache_write": "cache_write_mtok",
 }
 PRICE_PERIOD_SECONDS = 15 * 60  # Some prices change with the date or the time of day.
-MAX_PREFILLED = 1000  # A client can invent any number of names for the default upstream.
 
 
 @dataclass(frozen=True, slots=True)
@@ -73,7 +70,6 @@ class PublicModel:
     typed_prices: dict[str, float] = field(default_factory=dict)
     fault: str = ""  # why its settings cannot be used
     skill_matching: bool = True
-    learns_prefill: bool = True  # Its profile leaves `prefills_thinking` open.
 
     def order_targets(self, conversation: str | None = None) -> tuple[Target, ...]:
         """Return the targets by fallback order, and within one order at random by weight.
@@ -93,8 +89,7 @@ class ModelCatalog:
     endpoints: dict[str, Endpoint]
     unusable: dict[str, str]  # upstreams, with the reason
     upstream_names: dict[int | None, str] = field(default_factory=dict)  # by id
-    open_blocks: OpenBlocks = field(default_factory=dict)  # forgotten when the set-up changes
-    prefilled: set[tuple[str, str]] = field(default_factory=set)  # upstream and model; likewise
+    traits: ModelTraits = field(default_factory=ModelTraits)  # forgotten when the set-up changes
 
     def get_model(self, name: str, caller: Caller) -> PublicModel:
         if not caller.may_use_model(name):
@@ -102,7 +97,7 @@ class ModelCatalog:
             raise RequestError(message, 403, param="model", code="model_not_allowed")
         model = self.models.get(name) or PublicModel(name, _build_default_routes(name))
         if model.routes:
-            return self._add_prefills(model)
+            return model
         if model.fault:
             message = f"The model '{name}' is set up wrongly. {model.fault}"
             raise UpstreamError(message, 503, param="model", code="model_unusable")
@@ -114,27 +109,6 @@ class ModelCatalog:
                 "UPSTREAM_API_KEY, or add the model in the admin. To look around, ask for 'demo'."
             )
         raise RequestError(message, 404, param="model", code="model_not_found")
-
-    def learn_prefill(self, plan: Plan, steps: Sequence[Step]) -> None:
-        """Remember a model that ignored the tags, if its server lets Sotto begin the thinking."""
-        call = next((step for step in steps if isinstance(step, ModelCallStep)), None)
-        if plan.strategy != "prompted" or plan.tools or not call or not needs_prefill(call):
-            return
-        if len(self.prefilled) >= MAX_PREFILLED:
-            self.prefilled.clear()
-        self.prefilled.add((call.upstream, call.model))
-
-    def _add_prefills(self, model: PublicModel) -> PublicModel:
-        if not (self.prefilled and model.learns_prefill):
-            return model
-        routes = []
-        for route in model.routes:
-            target = route.target
-            if (target.upstream, target.model) in self.prefilled:
-                profile = replace(target.profile, prefills_thinking=True)
-                route = replace(route, target=replace(target, profile=profile))
-            routes.append(route)
-        return replace(model, routes=tuple(routes))
 
     def add_prices(self, model: PublicModel) -> PublicModel:
         """Return the model with prices on its targets. This may block to load the price table."""
@@ -243,7 +217,6 @@ def load_public_model(model: Model) -> PublicModel:
         model.skill_tools,
         _read_typed_prices(model),
         skill_matching=model.skill_matching,
-        learns_prefill="prefills_thinking" not in (model.profile or {}),
     )
 
 

@@ -81,7 +81,7 @@ class ServerIO(RunIO):
         self, targets: Sequence[Target], failures: Sequence[FailedAttempt]
     ) -> Target | None:
         self._catalog = await model_catalog.get()
-        self.open_blocks = self._catalog.open_blocks
+        self.traits = self._catalog.traits
         target = await upstreams.next_target(self._catalog, targets, failures)
         if target and await self._is_key_revoked():
             raise RequestError(KEY_REVOKED, 401, code="invalid_api_key")
@@ -112,9 +112,6 @@ class ServerIO(RunIO):
 
     def run_jobs(self, jobs: Sequence[Events]) -> Events:
         return run_concurrently(jobs)
-
-    def learn_prefill(self, steps: Sequence[Step]) -> None:
-        self._catalog.learn_prefill(self._recorder.run.plan, steps)
 
     async def close(self, steps: Sequence[Step]) -> None:
         """Charge the calls that a cancellation kept out of the trace, and free its resources."""
@@ -179,7 +176,6 @@ async def execute_run(
             while (events := await recorder.while_held(anext, batches, None)) is not None:
                 if events and isinstance(done := events[-1], Done):
                     store_timer.cancel()
-                    io.learn_prefill(steps)
                     await recorder.write(steps, done.outcome.status, done.outcome)
                 yield remove_reasoning(events) if caller.hide_reasoning else events
     except Exception as error:

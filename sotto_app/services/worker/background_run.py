@@ -7,6 +7,7 @@ from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from importlib import import_module
+from typing import Generic, TypeVar
 from uuid import UUID
 
 from django.db import transaction
@@ -35,6 +36,8 @@ from sotto_app.services.traces.recorder import LeaseLost, TraceRecorder
 from sotto_app.services.traces.serialization import load_steps
 
 logger = logging.getLogger(__name__)
+
+Job = TypeVar("Job", Evaluation, Improvement)
 
 MIN_OUTAGE_SECONDS = 5
 MAX_OUTAGE_SECONDS = 2 * 3600
@@ -115,16 +118,16 @@ class BackgroundRun:
             await self._io.close(steps)
 
 
-class JobRuns:
+class JobRuns(Generic[Job]):
     """Executes the background runs of a job, such as an evaluation, in the process that holds it.
 
     They share its spending cap there, and need no other worker.
     """
 
-    def __init__(self, job: Evaluation | Improvement) -> None:
+    def __init__(self, job: Job) -> None:
         self.recorders: dict[UUID, TraceRecorder] = {}
         self.cap = build_cap(job)
-        self._job = job
+        self._job: Job = job
 
     async def start(self, run: PlannedRun, save_id: Callable[[], object]) -> None:
         """Store a run and call `save_id` in one transaction, then execute the run."""

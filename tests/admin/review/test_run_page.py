@@ -15,7 +15,7 @@ from sotto_app.templatetags.sotto import markdown
 from tests.support.client import user
 from tests.support.runs import planned, queue, steps
 from tests.support.tools import add_tool
-from tests.support.upstream import UPSTREAM_KEY, Say, call, refuse
+from tests.support.upstream import UPSTREAM_KEY, Fingerprinted, Say, call, refuse
 
 RUNS = "/admin/sotto_app/run/"
 
@@ -74,6 +74,12 @@ def test_every_upstream_request_is_rebuilt_exactly(sotto, reviewer, upstream, ne
     assert sorted(map(json.dumps, rebuilt_requests(reviewer, run))) == sorted(
         map(json.dumps, upstream.bodies)
     )
+
+
+def test_requests_are_rebuilt_where_a_reply_led_to_a_prefill(sotto, reviewer, upstream):
+    upstream.will(Fingerprinted("Five."), refuse("Busy.", 503), Say("Two twos."), Say("Four."))
+    assert rebuilt_requests(reviewer, sotto.chat().run_id) == upstream.bodies
+    assert len(upstream.bodies) == 4
 
 
 def test_a_request_that_cannot_be_confirmed_is_not_shown_as_sent(
