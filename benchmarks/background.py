@@ -6,6 +6,7 @@ with the workers and the database.
 
 import argparse
 import time
+from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from statistics import median, quantiles
@@ -21,10 +22,11 @@ from tests.support.upstream import Say, Upstream
 
 
 class Installation(ExitStack):
-    def __init__(self, with_services: bool) -> None:
+    def __init__(self, with_services: bool, command: Sequence[str] = ()) -> None:
         super().__init__()
         folder = Path(self.enter_context(TemporaryDirectory(prefix="sotto-bench-")))
         self.site, self.work = Site(folder), Workload(Upstream(), Upstream(), tool_seconds=0)
+        self.site.command = list(command or self.site.command)
         self.site.variables["UPSTREAM_BASE_URL"] = self.work.model.url
         if with_services:
             self.callback((postgres := Postgres()).close)
@@ -61,15 +63,18 @@ class Installation(ExitStack):
 
     def measure_start_delays(self, runs: int) -> list[float]:
         """Return the milliseconds from each request to its first model call, on an idle worker."""
-        self.start_workers(1)
+        (worker,), script = self.start_workers(1), self.work.model.script
         arrivals, delays, sdk = [], [], self.client.sdk()
         self.work.model.script = lambda body: arrivals.append(time.monotonic()) or Say("Done.")
         for number in range(runs + 1):
             time.sleep(0.05 + number % 10 / 100)  # out of step with any polling
             began = time.monotonic()
-            sdk.responses.create(model="scripted", input="Go.", background=True)
+            last = sdk.responses.create(model="scripted", input="Go.", background=True)
             eventually(lambda: arrivals)
             delays.append((arrivals.pop() - began) * 1000)
+        eventually(lambda: sdk.responses.retrieve(last.id).status == "completed")
+        worker.kill()
+        self.work.model.script = script
         return delays[1:]
 
 

@@ -10,7 +10,7 @@ from typing import Any
 from sotto_app.core.codec import make_storable
 from sotto_app.core.messages import Json, extract_text
 from sotto_app.core.plan import RunRequest
-from sotto_app.models import ImprovementCase
+from sotto_app.models import Case, ImprovementCase
 from sotto_app.services.evaluations.trials import ONE_ANSWER
 from sotto_app.services.improvements.cases import ORIGIN
 from sotto_app.skills.words import LETTER, UNSPACED, fold, trim_middle
@@ -23,6 +23,18 @@ MAX_TOKENS = 1000  # for the reply; thinking has room of its own
 QUOTED_WORDS = 5
 
 UNGROUPED = "The proposer named no cause."
+
+# Given only a check's name, a small model takes the expected text for the fault.
+REQUIREMENTS: dict[str, str] = {
+    Case.Check.ANSWER: "The final answer must be",
+    Case.Check.EXACT: "The whole answer must be",
+    Case.Check.CONTAINS: "The answer must include these words",
+    Case.Check.NUMBER: "The answer's final number must be",
+    Case.Check.PATTERN: "The answer must match this regular expression",
+    Case.Check.SCHEMA: "The answer must be JSON that fits this schema",
+    Case.Check.JUDGE: "The answer must meet this criterion",
+    Case.Check.ASSERTIONS: "The answer must pass these promptfoo assertions",
+}
 
 _TASK = (
     "A skill is a text of instructions that an assistant follows. You are given JSON with a skill, "
@@ -121,7 +133,7 @@ def _describe_failure(number: int, failure: Failure) -> Json:
         "number": number,
         "conversation": _list_shown_messages(case),
         "answer": _shorten(failure.answer),
-        "check": f"{case.get_check_kind_display()}: {_shorten(case.expected)}",
+        "check": f"{REQUIREMENTS[case.check_kind]}: {_shorten(case.expected)}",
         "failed_because": failure.reason,
     }
     if case.source == ImprovementCase.Source.JUDGE:
