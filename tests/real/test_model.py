@@ -66,7 +66,6 @@ def test_llamacpp_s_own_messages_api_serves_as_an_upstream(ask, sotto):
 
 
 def test_a_prefill_makes_a_model_think_that_ignores_the_tags(ask):
-    ask("Hello.", max_tokens=40)  # Its reply shows that the server is llama.cpp.
     answer = ask(
         "What is 6 times 7? Give only the answer.", reasoning_effort="minimal", max_tokens=40
     )
