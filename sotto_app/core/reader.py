@@ -321,6 +321,7 @@ class ReplyReader:
             estimated=self._is_estimated,
             stopped=self._limit.finish is not None,
             stop_sequence=self._limit.stop_sequence,
+            blanks=self._echo.blanks or "",
             unwanted_call=self._has_unwanted_call,
             reasoning_in=self._reasoning_source or (self._splitter.tag if self._splitter else ""),
             opaque=decoder.build_opaque() if self._calls or decoder.hosted_calls else {},

@@ -100,6 +100,7 @@ class ModelCallStep(Step):
     stopped: bool = False  # Sotto ended it at the client's `stop` or `max_tokens`
     stop_sequence: str = ""  # the client's sequence at which it ended, where that is known
     prefilled: bool = False  # Sotto wrote the start of the reply
+    blanks: str = ""  # what the model wrote between that and its first word
     unwanted_call: bool = False  # it made a prompted tool call that was forbidden or a repeat
     reasoning_in: str = ""  # the field or the opening tag in which the reasoning came
     opaque: Json = field(default_factory=dict)  # the provider's data, to be sent back to it

@@ -212,21 +212,27 @@ class PrefillEcho:
     """Removes a prefill from the start of a reply. Some servers repeat it, and some do not."""
 
     def __init__(self, prefill: str) -> None:
-        self._is_prefilled = bool(prefill)
+        self.blanks: str | None = None  # what the model wrote before its first word
+        self._prefill = prefill
         self._expected = prefill.rstrip()  # A chat template may trim it.
+        self._repeated_blanks = ""  # the prefill's last blanks, if the server repeats it
         self._held = ""
 
     def feed(self, text: str) -> str:
-        if not self._is_prefilled:
+        if not self._prefill:
             return text
         text, self._held = self._held + text, ""
         if len(text) < len(self._expected) and self._expected.startswith(text):
             self._held = text
             return ""
+        if self._expected and text.startswith(self._expected):
+            self._repeated_blanks = self._prefill.removeprefix(self._expected)
         text, self._expected = text.removeprefix(self._expected), ""
         # Blanks wait for what follows them, since those at the end only lead up to a closing tag.
         words = text.rstrip()
         self._held = text[len(words) :]
+        if words and self.blanks is None:
+            self.blanks = words.removesuffix(words.lstrip()).removeprefix(self._repeated_blanks)
         return words
 
     def close(self) -> str:

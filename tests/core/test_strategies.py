@@ -213,6 +213,19 @@ def test_a_reply_that_ends_with_its_thinking_is_continued(
     assert get_last_text(second) == f"{get_last_text(first)}{notes}\n</thinking>\n<answer>"
 
 
+@pytest.mark.parametrize("repeats_prefill", [False, True])
+@pytest.mark.parametrize("blanks", ["\n", " ", "\n\n  "])
+def test_the_answer_s_call_extends_what_the_server_has_in_its_cache(
+    sotto, upstream, configure, stream, blanks, repeats_prefill
+):
+    configure(UPSTREAM_PROVIDER="llamacpp")
+    upstream.script = continue_with(f"{blanks}Two twos.", "4", repeats_prefill=repeats_prefill)
+    answer = sotto.chat(stream=stream)
+    assert (answer.reasoning, answer.content) == ("Two twos.", "4")
+    first, second = map(get_last_text, upstream.bodies)
+    assert second.startswith(f"{first}{blanks}Two twos.")
+
+
 @pytest.mark.parametrize(
     ("messages", "notes", "opening", "ending"),
     [

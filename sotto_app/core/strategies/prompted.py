@@ -29,7 +29,7 @@ class Prompted(Strategy):
             if is_first:
                 prefill, stop = _open_thinking(plan)
             elif _can_continue(plan, call):
-                prefill, stop = _open_answer(plan, call.notes)
+                prefill, stop = _open_answer(plan, call)
                 call = replace(call, notes="")
         return build_answer_options(
             plan,
@@ -88,14 +88,16 @@ def _open_thinking(plan: Plan) -> tuple[str, str]:
     return plan.prompts.prefill, ""
 
 
-def _open_answer(plan: Plan, notes: str) -> tuple[str, str]:
+def _open_answer(plan: Plan, call: CallSpec) -> tuple[str, str]:
     """Return the prefill and the stop of the call that answers after this thinking.
 
     In an attribute a model writes one value. That would spoil a list, an explanation or code.
     """
     prompts, form = plan.prompts, _find_requested_form(plan)
-    thinking = f"{prompts.prefill}{notes}\n{prompts.thinking_end}\n"
-    if form == "value" or (form == "answer" and is_calculation(notes)):
+    # Without the model's own blanks, the server would not find the thinking in its cache.
+    blanks = call.turns[-1].step.blanks
+    thinking = f"{prompts.prefill}{blanks}{call.notes}\n{prompts.thinking_end}\n"
+    if form == "value" or (form == "answer" and is_calculation(call.notes)):
         return thinking + prompts.value_start, prompts.value_end
     return thinking + prompts.answer_start, prompts.answer_end
 
