@@ -51,8 +51,9 @@ EDIT_INSTRUCTIONS = _TASK + (
     "other requests, so do not mention these, and copy no user's words or details. Do not repeat "
     "an edit that was tried. "
     'Reply with JSON: {"reason": one sentence on what the answers lack, '
-    '"rule": the instruction to the assistant, "replaces": the exact passage of the skill that '
-    'the rule replaces, or "" to add the rule at the end}.'
+    '"rule": the instruction to the assistant, which begins with "Always", "Never" or "When" in '
+    'the language of the skill, "replaces": the exact passage of the skill that the rule replaces, '
+    'or "" to add the rule at the end}.'
 )
 
 _TEXT = {"type": "string"}
