@@ -36,9 +36,10 @@ class Prompts:
     value_start: str = '<answer value="'
     value_end: str = '"'
     skill: str = "## Skill: {name}\n{text}"
+    # Told to give only the answer, a small model skips the notes unless it is given their start.
     think: str = (
-        "Do not answer yet. First think step by step about how to respond, as notes to yourself. "
-        "Keep your thinking {depth}."
+        "Do not answer yet. Keep your thinking {depth}, and write it down. "
+        'Begin with the words "Let me work this out step by step."'
     )
     answer: str = (
         "Your private notes so far:\n{notes}\n\n"
