@@ -80,7 +80,8 @@ class Turn:
     def is_outside_reply(self) -> bool:
         """Tell whether the call is no part of the reply: a verdict, or a rewrite that failed."""
         if self.step.purpose == "revise":
-            return not (self.text and self.step.finish == "stop")
+            # A small model may repeat the word with which a critique says that it found no fault.
+            return self.step.finish != "stop" or self.text.strip().rstrip(".") in ("", "NONE")
         return self.step.purpose in ("choose", "criticise")
 
     @property

@@ -78,6 +78,7 @@ def test_only_the_revised_answer_reaches_the_client(sotto, upstream, stream):
         ([Say("Wrong."), refuse("No.")], "Draft."),
         ([Say("Wrong."), Say("Seco", finish="length")], "Draft."),
         ([Say("Wrong."), Say("")], "Draft."),
+        ([Say("Rules broken: NONE"), Say("NONE")], "Draft."),
     ],
 )
 def test_the_last_whole_answer_stands(sotto, upstream, later, content):
