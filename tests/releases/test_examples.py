@@ -273,6 +273,10 @@ def added(installation):
     return Manual("0.2.0", *installation)
 
 
+def test_the_readme_s_program_prints_the_thinking_and_the_answer(added):
+    assert added.run("python", added.find("README", "python")) == f"Let me see.\n{ANSWER}\n"
+
+
 def test_a_history_is_compacted_and_anthropics_client_is_answered(added):
     blocks = [added.find("clients", "python", text) for text in ("compact(", "Anthropic(")]
     printed = added.run("python", "\n".join(["import openai; client = openai.OpenAI()", *blocks]))
