@@ -1,7 +1,8 @@
 """Run pytest, with these arguments, on a PostgreSQL and a Redis that are started for the run.
 
 Tests that do not use the test database are left out, since they would run exactly as on SQLite.
-So are those that drive a browser, and those about the formats of providers and clients.
+So are those that drive a browser, those about the formats of providers and clients, and the slow
+walk of each group through every page, since permissions do not depend on the database.
 """
 
 import os
@@ -22,6 +23,7 @@ FORMAT_TESTS = (
     "tests/api/v1/test_thinking.py",
     "tests/api/v1/test_upstream_replies.py",
 )
+GROUP_WALK = "tests/production/test_access.py::test_each_group_opens_only_its_pages"
 
 with ExitStack() as stack:
     postgres = Postgres()
@@ -29,7 +31,7 @@ with ExitStack() as stack:
     redis = Redis(Path(stack.enter_context(TemporaryDirectory())))
     stack.callback(redis.stop)
     servers = {"TEST_DATABASE_URL": postgres.new_database(), "TEST_REDIS_URL": redis.url}
-    chosen = ["-m", "database and not (shared or installs)"]
+    chosen = ["-m", "database and not (shared or installs)", "--deselect", GROUP_WALK]
     chosen += [f"--ignore={path}" for path in FORMAT_TESTS]
     command = [sys.executable, "-m", "pytest", *chosen, *sys.argv[1:]]
     sys.exit(subprocess.call(command, env=os.environ | servers))
