@@ -9,7 +9,8 @@ from sotto_app.core.plan import Plan, get_tool_name
 from sotto_app.core.turns import Call
 
 PROTOCOL = ("tools", "tool_choice", "parallel_tool_calls")
-_CUT_ANSWER = re.compile(r'\s*\{\s*"answer"\s*:\s*"((?:[^"\\]|\\["\\/bfnrt]|\\u[0-9a-fA-F]{4})*+)')
+# Before Python 3.11.5, a possessive repeat of this group takes in half an escape.
+_CUT_ANSWER = re.compile(r'\s*\{\s*"answer"\s*:\s*"((?:[^"\\]++|\\["\\/bfnrt]|\\u[0-9a-fA-F]{4})*)')
 
 
 def with_prompted_tools(body: Json, plan: Plan, answers: bool) -> Json:

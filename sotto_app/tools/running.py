@@ -20,7 +20,8 @@ MAX_ERROR_CHARACTERS = 4000
 MAX_REPAIRED_CHARACTERS = 20_000
 
 _FENCE = re.compile(r"\A```(?:json)?|```\Z", re.IGNORECASE)
-_STRING = re.compile(r"""(["'])(?:\\.|(?!\1).)*+(\1?)""", re.DOTALL)
+# Before Python 3.11.5, a possessive repeat of this group runs past the closing quote.
+_STRING = re.compile(r"""(["'])(?:[^"'\\]++|\\.|(?!\1).)*(\1?)""", re.DOTALL)
 _PUNCTUATION = re.compile(r"""[\s{}\[\],:"'\\]""")
 _DECIMALS = re.compile(r"(?<=\.)\d+")
 

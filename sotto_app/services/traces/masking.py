@@ -83,7 +83,9 @@ _RULES = (
     _Rule("[secret]", r"://[^\s/:@]{0,200}+:([^\s/@]{1,200}+)@"),
     _Rule(
         "[email]",
-        rf"{_START}(?:[{_LETTER}._+-]|%(?!40)|\\u[0-9a-f]{{4}}|(?<=[a-zA-Z])'(?=[a-zA-Z])){{1,64}}+"
+        # An atomic group, since before Python 3.11.5 a possessive repeat of it misses addresses.
+        rf"{_START}(?>(?:[{_LETTER}._+-]|%(?!40)|\\u[0-9a-f]{{4}}"
+        r"|(?<=[a-zA-Z])'(?=[a-zA-Z])){1,64})"
         rf"(?:@|%40)(?:[{_LETTER}-]{{1,63}}+\.){{1,8}}[A-Za-z]{{2,24}}",
     ),
     _Rule(  # A lookahead, so that digits before a number do not use up its first group.

@@ -82,8 +82,9 @@ def test_a_call_that_the_client_forbade_never_reaches_it(ask, upstream):
     assert ask(tool_choice="none").calls == []
 
 
-def test_an_answer_that_is_cut_off_is_text_and_not_half_its_envelope(ask, upstream):
-    upstream.will(Say('{\n "answer": "A \\"big\\"\\ncat \\u00', finish="length"))
+@pytest.mark.parametrize("ending", ["\\u00", "\\u00 and"])
+def test_an_answer_that_is_cut_off_is_text_and_not_half_its_envelope(ask, upstream, ending):
+    upstream.will(Say('{\n "answer": "A \\"big\\"\\ncat ' + ending, finish="length"))
     assert (ask().content, ask().finish) == ('A "big"\ncat ', "length")
 
 

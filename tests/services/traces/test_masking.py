@@ -22,6 +22,7 @@ FOUND = [
     (EMAIL, "[email]"),
     ("josé.o'neil+shop@mail.example.co.uk", "[email]"),
     ("okapi%40example.com", "[email]"),
+    ("okapi%@example.com", "[email]"),
     ("+44 20 7946 0958", "[phone]"),
     ("+14155552671", "[phone]"),
     ("(415) 555-2671", "[phone]"),
