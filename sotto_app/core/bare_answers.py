@@ -22,11 +22,12 @@ _VALUE_WORDS = frozenset(["number", "numeric", "numerical", "integer", "digits",
 _OPTION_WORDS = frozenset(["letter", "option", "choice"])
 _LISTED_OPTION = re.compile(r"(?<!\w)B[).:]", re.I)
 _EQUATION = re.compile(r"\d[^=\n]{0,40}= ?[-$€£]*\d")
-_OTHER_WORDS = (
+_OTHER_WORDS_TEXT = (
     "a an and answer as be correct either exactly final give in is it me must of one or output "
     "please print provide reply respond response return right say should single state tell the "
     "to using with write you your"
 )
+_OTHER_WORDS = frozenset(_OTHER_WORDS_TEXT.split())
 
 
 def find_bare_form(request: str, instructions: str = "") -> BareForm | None:
@@ -60,7 +61,7 @@ def _read_form(sentence: str, has_options: bool) -> BareForm | None:
     value_words = _VALUE_WORDS
     if has_options:  # Otherwise "only the letter" may be one to a customer.
         value_words |= _OPTION_WORDS
-    if not (values or limits) or words - value_words - set(_OTHER_WORDS.split()):
+    if not (values or limits) or words - value_words - _OTHER_WORDS:
         return None
     if values or words & value_words:
         return "value"
