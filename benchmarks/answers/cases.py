@@ -107,6 +107,59 @@ RULE_SKILLS = {
             "How can I remember people's names?",
         ),
     ),
+    "status-update": RuleSkill(
+        {
+            'Begin with "Status:".': r"Status:",
+            'Say what happens next, after the word "Next:".': r".*Next:",
+            'Never write "I" or "we".': r"(?!.*\b(I|[Ww]e)\b)",
+        },
+        (
+            "Write an update: the website was down for an hour and is back.",
+            "Write an update: the new kitchen tiles have not arrived.",
+            "Write an update: the backup ran without errors.",
+            "Write an update: the venue for the conference is booked.",
+            "Write an update: the lift is out of order until Monday.",
+            "Write an update: the translation is half done.",
+            "Write an update: the audit found 2 small faults.",
+            "Write an update: the printer on the first floor has been replaced.",
+        ),
+    ),
+    "for-children": RuleSkill(
+        {
+            'Start with the word "Imagine".': r"Imagine\b",
+            "Use at most 60 words.": r"(\S+\s+){0,59}\S+$",
+            "End with a question.": r".*\?$",
+        },
+        (
+            "Explain gravity.",
+            "Why do we have seasons?",
+            "What is a bank?",
+            "How do bees make honey?",
+            "Explain what the internet is.",
+            "Why does ice float?",
+            "What is a volcano?",
+            "How does a vaccine work?",
+        ),
+    ),
+    "ticket-triage": RuleSkill(
+        {
+            'Start with "Team: billing", "Team: shipping" or "Team: tech".': (
+                r"Team: (billing|shipping|tech)\b"
+            ),
+            'Then sum the ticket up after the word "Summary:".': r".*Summary:",
+            "Write at most 30 words in all.": r"(\S+\s+){0,29}\S+$",
+        },
+        (
+            "Ticket: My invoice shows the wrong company name.",
+            "Ticket: The app closes when I open the camera.",
+            "Ticket: The courier left my box in the rain.",
+            "Ticket: I cannot log in since the update.",
+            "Ticket: Why did my plan go from $10 to $12?",
+            "Ticket: The tracking page has shown nothing new for a week.",
+            "Ticket: Please refund my last payment.",
+            "Ticket: The search box finds nothing.",
+        ),
+    ),
 }
 
 
@@ -117,3 +170,41 @@ def list_rule_cases() -> list[Case]:
         for name, skill in RULE_SKILLS.items()
     ]
     return [case for turn in zip(*by_skill, strict=True) for case in turn]
+
+
+# Each request, and a pattern that a reply starts with if it holds what was asked for.
+EVERYDAY_REQUESTS = {
+    "Write a Python function that checks whether a word is a palindrome.": r".*def \w+\(",
+    "Write a JavaScript function that sums an array.": r".*(function|=>).*(\+|reduce)",
+    "Write a CSS rule that makes links red.": r".*\{.*color: ?(red|#f)",
+    "Which git command shows the changes that are staged?": r".*git diff",
+    "Write a Dockerfile for a small Flask app.": r".*FROM \w+.*CMD",
+    "Write an HTML form with a field for a name.": r".*<form.*<input",
+    "Write a short letter that cancels my gym membership.": r".*(dear|hello)\b.*cancel",
+    "Write a text message to say that I will be late for dinner.": r".*\bI\b.*\blate\b",
+    "Write an out-of-office message for next week.": r".*\bI\b.*(away|out of (the )?office)",
+    "Write a haiku about snow.": r"(?=.*(snow|flake))([^\n]+\n+){2}[^\n]+",
+    "Write a birthday greeting for my grandmother.": r".*happy birthday",
+    "Give me a recipe for pancakes.": r"(?=.*flour)(?=.*egg)(?=.*milk)",
+    "How do I fix a flat bicycle tyre?": r"(?=.*tube)(?=.*(pump|inflat))",
+    "How do I make a strong password?": r"(?=.*(long|length|characters))(?=.*(symbol|special))",
+    "What should I pack for a day at the beach?": r"(?=.*towel)(?=.*sunscreen)",
+    "List the planets of the solar system.": r".*Mercury.*Earth.*Jupiter.*Neptune",
+    "What are the primary colours of paint?": r"(?=.*red)(?=.*yellow)(?=.*blue)",
+    "Explain how a rainbow forms.": r"(?=.*(refract|bend))(?=.*drop)",
+    "What is the capital of Australia?": r".*Canberra",
+    "Translate into Spanish: Good morning, my friend.": r".*Buenos d.as",
+    "Put this in the past tense: He goes to school and eats lunch.": r".*went.*ate",
+    "Make this more polite: Send me the report.": r"(?=.*(please|could|would))(?=.*report)",
+    "Good evening!": r".*(evening|hello|hi\b|help|assist)",
+    "I got the job today!": r".*(congrat|wonderful|fantastic|great news|exciting)",
+}
+_LEAKED_THINKING = r"(?!.*(</?(thinking|answer)|the user wants))"
+
+
+def list_everyday_cases() -> list[Case]:
+    return [Case(text, partial(_holds, pattern)) for text, pattern in EVERYDAY_REQUESTS.items()]
+
+
+def _holds(pattern: str, reply: str) -> bool:
+    return bool(re.match(_LEAKED_THINKING + pattern, reply.strip(), re.DOTALL | re.IGNORECASE))

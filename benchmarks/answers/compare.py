@@ -14,8 +14,14 @@ import django
 from openai import OpenAI
 
 from benchmarks.answers.cache import ACCOUNT_FIELD, CachingProxy
-from benchmarks.answers.cases import RULE_SKILLS, Case, list_rule_cases, read_questions
-from benchmarks.answers.settings import RULES, SETTINGS, Result
+from benchmarks.answers.cases import (
+    RULE_SKILLS,
+    Case,
+    list_everyday_cases,
+    list_rule_cases,
+    read_questions,
+)
+from benchmarks.answers.settings import EVERYDAY, RULES, SETTINGS, Result
 from tests.support.client import Client, user
 from tests.support.environment import ROOT
 from tests.support.servers import Site
@@ -88,11 +94,12 @@ class Comparison:
 def choose_cases(chosen: list[str], questions: list[Case]) -> dict[str, list[Case]]:
     """Return the cases of each setting. NAME:COUNT takes only the first COUNT."""
     cases = {}
+    built_in = {RULES: list_rule_cases(), EVERYDAY: list_everyday_cases()}
     for each in chosen:
         name, _, count = each.partition(":")
         if name not in SETTINGS:
             raise ValueError(f"There is no setting '{name}'. There are: {', '.join(SETTINGS)}.")
-        available = list_rule_cases() if SETTINGS[name].request == RULES else questions
+        available = built_in.get(SETTINGS[name].request, questions)
         cases[name] = available[: int(count or len(available))]
         if not cases[name]:
             raise ValueError(f"No question is left for '{each}'.")

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 ONLY_ANSWER = "Give only the final answer, with no explanation."
 STEP_BY_STEP = "Think step by step, and end with the final answer."
 
-ONLY, FREE, RULES = "Only the answer", "Free", "A skill's rules"
+ONLY, FREE, RULES, EVERYDAY = "Only the answer", "Free", "A skill's rules", "Everyday"
 
 
 @dataclass(frozen=True)
@@ -36,9 +36,16 @@ SETTINGS = {
         RULES, "Sotto, samples: 3, select: judge", {"samples": 3, "select": "judge"}
     ),
     "rules-revise": Setting(RULES, "Sotto, revisions: 1", {"revisions": 1}),
+    "everyday-alone": Setting(EVERYDAY, "Model alone"),
+    "everyday-default": Setting(EVERYDAY, "Sotto, defaults", {}),
 }
 # The settings that each kind of request is compared with: plain, and step by step.
-BASELINES = {ONLY: ("alone", "steps"), FREE: ("free-alone", "steps"), RULES: ("rules-off", "")}
+BASELINES = {
+    ONLY: ("alone", "steps"),
+    FREE: ("free-alone", "steps"),
+    RULES: ("rules-off", ""),
+    EVERYDAY: ("everyday-alone", ""),
+}
 
 
 @dataclass(frozen=True)
