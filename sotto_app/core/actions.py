@@ -67,7 +67,8 @@ class CallOptions:
     instructions: tuple[str, ...] = ()  # added to the system prompt
     closing: str = ""  # added to the last message
     prefill: str = ""  # begins the reply: it opens the thinking, or for an answer holds all of it
-    stop: str = ""  # ends the thinking or the answer that the prefill opened
+    first_words: str = ""  # the end of the prefill, where it begins the thinking's first sentence
+    stops: tuple[str, ...] = ()  # end the thinking or the answer that the prefill opened
     detects_prefill: bool = False  # the reply may show that the model needs a prefill
     switches: Json = field(default_factory=dict)  # fields that steer the model's own reasoning
     reasons_natively: bool = False  # the switches turn that reasoning on

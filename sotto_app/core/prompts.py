@@ -23,18 +23,18 @@ class Prompts:
         "do not refer to it. Write your reply to the user after the closing tag.\n"
         "Keep your thinking {depth}."
     )
-    # A small model that reads of tools makes up calls, so this one is for a prefilled reply.
-    tags_without_tools: str = (
-        "Begin every reply by working the problem out inside <thinking></thinking> tags. The user "
-        "does not see that part, so do not refer to it. Write your reply to the user after the "
-        "closing tag.\nKeep your thinking {depth}."
-    )
-    prefill: str = "<thinking>\nLet me work this out step by step.\n"
+    # Sotto begins a reply with these, where the server takes a prefill.
+    thinking_start: str = "<thinking>\n"
+    depth: str = "I will keep this {depth}.\n"
+    steps_start: str = "Let me work this out step by step.\n"
+    summary_start: str = "The user wants"
+    rules: str = "\nMy reply must follow these rules:\n{rules}"
     thinking_end: str = "</thinking>"
     answer_start: str = "<answer>"
-    answer_end: str = "</answer>"
+    answer_end: str = "</answer"
     value_start: str = '<answer value="'
     value_end: str = '"'
+    untagged_answer: str = "## Thinking\n{thinking}\n\n## Reply\n"
     skill: str = "## Skill: {name}\n{text}"
     # Told to give only the answer, a small model skips the notes unless it is given their start.
     think: str = (

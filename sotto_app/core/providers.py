@@ -385,8 +385,8 @@ def override_profile(profile: Profile, overrides: Json) -> Profile:
     for name, value in overrides.items():
         if name not in names:
             raise ValueError(f"A profile has no field '{name}'. It has: {', '.join(names)}.")
-        kind = bool if name == "prefills_thinking" else type(getattr(profile, name))
-        _check_field(name, value, kind)
+        current = getattr(profile, name)
+        _check_field(name, value, bool if current is None else type(current))  # None: not yet known
     return replace(profile, **overrides)
 
 

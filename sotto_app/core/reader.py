@@ -56,7 +56,7 @@ class ReplyReader:
         self._is_block_presumed = False
         self._received: list[str] = []  # all reasoning and content, as it came
         self._content: list[str] = []
-        self._echo = PrefillEcho(prepared.options.prefill)
+        self._echo = PrefillEcho(prepared.options.prefill, prepared.options.first_words)
         self._text_calls: TextCallReader | None = None
         if prepared.may_call_in_text:
             self._text_calls = TextCallReader(plan.tools, not prepared.expects_json)

@@ -149,8 +149,8 @@ def _build_body(
     if options.prefill:
         body["messages"] = [*messages, {"role": "assistant", "content": options.prefill}]
         body |= profile.prefill_fields
-    if options.stop:
-        body["stop"] = [options.stop]
+    if options.stops:
+        body["stop"] = list(options.stops)
     if profile.takes_cache_key and plan.cache_key and "prompt_cache_key" not in call.dropped:
         body.setdefault("prompt_cache_key", plan.cache_key)
     # The model's own limit is then lower than the cap, so the cap holds without being sent.

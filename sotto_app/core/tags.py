@@ -209,11 +209,14 @@ class TagSplitter:
 
 
 class PrefillEcho:
-    """Removes a prefill from the start of a reply. Some servers repeat it, and some do not."""
+    """Removes a prefill from the start of a reply. Some servers repeat it, and some do not.
 
-    def __init__(self, prefill: str) -> None:
+    Its `first_words` stay if the model goes on with their sentence, which makes no sense alone.
+    """
+
+    def __init__(self, prefill: str, first_words: str = "") -> None:
         self.blanks: str | None = None  # what the model wrote before its first word
-        self._prefill = prefill
+        self._prefill, self._first_words = prefill, first_words
         self._expected = prefill.rstrip()  # A chat template may trim it.
         self._repeated_blanks = ""  # the prefill's last blanks, if the server repeats it
         self._held = ""
@@ -233,6 +236,8 @@ class PrefillEcho:
         self._held = text[len(words) :]
         if words and self.blanks is None:
             self.blanks = words.removesuffix(words.lstrip()).removeprefix(self._repeated_blanks)
+            if self._first_words and self.blanks == " ":
+                self.blanks, words = "", self._first_words + words
         return words
 
     def close(self) -> str:

@@ -1,6 +1,6 @@
 import pytest
 
-from sotto_app.core.bare_answers import find_bare_form, is_calculation
+from sotto_app.core.questions import asks_for_calculation, find_bare_form, is_calculation
 
 
 @pytest.mark.parametrize(
@@ -38,6 +38,7 @@ def test_a_request_for_a_bare_answer_is_known_at_either_end(sentence, form):
     ("thinking", "is_one"),
     [
         ("She sells 9 eggs at $2: 9 x $2 = $18.\nSo she makes $18 a day.", True),
+        ("20 + 80 = 100.\n<final answer> 100", True),
         ("Jane Austen wrote it, in 1813.", False),
         ("7 - 1 = 6, and 6 / 2 = 3.\nSo x < 3.", False),
         ("```python\nprint(5 + 4)\n```\nIt shows that 5 + 4 = 9.", False),
@@ -45,3 +46,28 @@ def test_a_request_for_a_bare_answer_is_known_at_either_end(sentence, form):
 )
 def test_a_calculation_ends_on_its_number(thinking, is_one):
     assert is_calculation(thinking) == is_one
+
+
+@pytest.mark.parametrize(
+    ("request_text", "is_one"),
+    [
+        ("Ann has 2 pens and buys 3 more. How many has she now?", True),
+        ("Half of a dozen eggs broke. What is left?", True),
+        ("A box holds 12 pens. Calculate the pens in a crate of forty boxes.", True),
+        ("Could you work out 15% of 80?", True),
+        ("Is 221 prime?", True),
+        ("17*3", True),
+        ("Solve 2x + 3 = 7", True),
+        ("Anna hat 2 Stifte und kauft 3 dazu. Wie viele hat sie jetzt?", True),
+        ("小明有2支笔\uff0c又买了3支。他现在有几支\uff1f", True),
+        ("Hello!", False),
+        ("How much do cats sleep?", False),
+        ("Give me three ideas for a rainy day.", False),
+        ("Write to Ann that we meet on 2027-03-01 at 10:30, in room 4.", False),
+        ("Can you move the meeting from 10 to 11?", False),
+        ("Review this.\n@@ -26,3 +26,3 @@", False),
+        ("Why does this fail?\n```\nx = 1 + 2\n```", False),
+    ],
+)
+def test_a_request_for_a_calculation_is_known(request_text, is_one):
+    assert asks_for_calculation(request_text) == is_one

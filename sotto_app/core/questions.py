@@ -1,4 +1,4 @@
-"""Tell whether a request asks for the answer and nothing else, and whether that is one value."""
+"""Tell what a request asks for: a calculation, or the answer and nothing else."""
 
 import re
 from typing import Literal
@@ -28,6 +28,37 @@ _OTHER_WORDS_TEXT = (
     "to using with write you your"
 )
 _OTHER_WORDS = frozenset(_OTHER_WORDS_TEXT.split())
+_INEQUALITY = re.compile(r"[<>≤≥] ?=? ?-?\d")
+_TAG = re.compile(r"</?[a-z][a-z _]*>", re.I)
+
+_QUANTITY = re.compile(
+    r"\d+(?:[.,:]\d+)?|\b(?:two|three|four|five|six|seven|eight|nine|ten|eleven|twelve"
+    r"|(?:thir|four|fif|six|seven|eigh|nine)teen|(?:twen|thir|for|fif|six|seven|eigh|nine)ty"
+    r"|hundred|thousand|million|dozen|half|third|quarter|twice|double|triple)s?\b"
+)
+# A hyphen or a slash with no blanks around it is more often part of a date or a code.
+_EXPRESSION = re.compile(r"\d[a-z)]?( ?)[+*^\xd7\xf7]\1[\d(]|\d[a-z)]? [-x/] [\d(]")
+_ASKS_FOR_QUANTITY = re.compile(
+    r"\b(?:how (?:many|much|long|old|far|fast|tall)|calculate|compute|solve|work out"
+    r"|(?:find|determine|what is|what's) the (?:total|number|sum|average|value|area|cost)"
+    r"|percent(?:age)?|probability|prime|divisible|square root)\b"
+)
+_QUESTION_MARK = re.compile("[?\uff1f\u061f]")
+_POLITE_REQUEST = re.compile(r"\b(?:can|could|would|will) you\b")
+
+
+def asks_for_calculation(request: str) -> bool:
+    """Tell whether a request gives quantities and asks something about them.
+
+    In a language other than English, it takes a question with two numbers in digits.
+    """
+    text = straighten_quotes(request[-MAX_ENDING:]).casefold()
+    if "```" in request:
+        return False
+    quantities = len(_QUANTITY.findall(text))
+    if _EXPRESSION.search(text) or (quantities and _ASKS_FOR_QUANTITY.search(text)):
+        return True
+    return quantities > 1 and bool(_QUESTION_MARK.search(text)) and not _POLITE_REQUEST.search(text)
 
 
 def find_bare_form(request: str, instructions: str = "") -> BareForm | None:
@@ -73,6 +104,6 @@ def _read_form(sentence: str, has_options: bool) -> BareForm | None:
 def is_calculation(thinking: str) -> bool:
     """Tell whether thinking does arithmetic and ends on a number, not on code or an inequality."""
     ending = thinking[-MAX_ENDING:].strip()
-    if "```" in thinking or re.search(r"[<>≤≥] ?=? ?-?\d", ending.rpartition("\n")[2]):
+    if "```" in thinking or _INEQUALITY.search(_TAG.sub("", ending.rpartition("\n")[2])):
         return False
     return bool(_EQUATION.search(ending)) and extract_final_number(ending) is not None
