@@ -28,7 +28,7 @@ class Prompts:
     depth: str = "I will keep this {depth}.\n"
     steps_start: str = "Let me work this out step by step.\n"
     summary_start: str = "The user wants"
-    rules: str = "\nMy reply must follow these rules:\n{rules}"
+    rules: str = "My reply must follow these rules:\n{rules}"
     thinking_end: str = "</thinking>"
     answer_start: str = "<answer>"
     answer_end: str = "</answer"

@@ -161,9 +161,10 @@ class ReplyReader:
     def _make_splitter(self, text: str) -> TagSplitter:
         if self._reasoning_source:  # The server has a parser, so no block is left open.
             return TagSplitter(has_thought=True)
+        if self._options.prefill:  # Only that of a first call leaves the block open.
+            is_first = self._spec.purpose == "reply"
+            return TagSplitter(inside=is_first, has_thought=not is_first)
         has_thought = self._spec.purpose == "answer"
-        if self._options.prefill:
-            return TagSplitter(inside=not has_thought, has_thought=has_thought)
         is_constrained = self._prepared.expects_json or self._prepared.has_prompted_tools
         if is_constrained and text.lstrip().startswith(("{", "[", "`")):
             return TagSplitter(has_thought=has_thought)

@@ -254,6 +254,17 @@ def test_short_skills_are_repeated_before_the_answer(sotto, upstream, configure,
     assert prefill.endswith("Sign as {team}.\n</thinking>\n<answer>") and "kind" not in prefill
 
 
+def test_a_rewrite_follows_the_skill_s_rules_too(sotto, upstream, configure):
+    configure(UPSTREAM_PROVIDER="llamacpp")
+    fields = {"name": "sign", "description": "sign", "body": "Sign it."}
+    sotto.post("/api/skills/", json=fields).raise_for_status()
+    upstream.will(Say("Hm."), Say("Draft."), Say("Unsigned."), Say("Signed.</answer>"))
+    answer = sotto.chat("Hello!", skills=["sign"], thinking={"revisions": 1})
+    assert (answer.reasoning, answer.content) == ("Hm.", "Signed.")
+    assert list(map(is_prefilled, upstream.bodies)) == [True, True, False, True]
+    assert get_last_text(upstream.bodies[3]).endswith("Sign it.\n</thinking>\n<answer>")
+
+
 def test_the_system_prompt_is_the_client_s_own_in_every_call(sotto, upstream, configure):
     configure(UPSTREAM_PROVIDER="llamacpp")
     system = {"role": "system", "content": "You work for a plumber."}

@@ -43,6 +43,8 @@ class Prompted(Strategy):
                 prefill = _open_thinking(plan)
             elif _can_continue(plan, call):
                 prefill, call = _open_answer(plan, call), replace(call, notes="")
+            elif call.purpose == "revise":
+                prefill = _open_rewrite(plan)
         return build_answer_options(
             plan,
             call,
@@ -128,13 +130,26 @@ def _open_answer(plan: Plan, call: CallSpec) -> Prefill:
     # Without the model's own blanks, the server would not find the thinking in its cache.
     thinking = _write_lead_in(plan) + call.turns[-1].step.blanks + call.notes
     if rules:
-        thinking += prompts.rules.format(rules=rules)
+        thinking += "\n" + prompts.rules.format(rules=rules)
     elif not _needs_steps(plan):
         return Prefill(prompts.untagged_answer.format(thinking=thinking))
-    block = f"{prompts.thinking_start}{thinking}\n{prompts.thinking_end}\n"
+    block = _write_block(plan, thinking)
     if form == "value" or (form == "answer" and is_calculation(call.notes)):
         return Prefill(block + prompts.value_start, (prompts.value_end,))
     return Prefill(block + prompts.answer_start, (prompts.answer_end,))
+
+
+def _open_rewrite(plan: Plan) -> Prefill:
+    """Begin a revised answer after the skills' rules, as the draft was begun."""
+    prompts, rules = plan.prompts, _join_rules(plan)
+    if not rules or _uses_answer_tag(plan):
+        return Prefill()
+    block = _write_block(plan, prompts.rules.format(rules=rules))
+    return Prefill(block + prompts.answer_start, (prompts.answer_end,))
+
+
+def _write_block(plan: Plan, thinking: str) -> str:
+    return f"{plan.prompts.thinking_start}{thinking}\n{plan.prompts.thinking_end}\n"
 
 
 def _needs_answer_tag(plan: Plan) -> bool:

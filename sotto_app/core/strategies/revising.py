@@ -63,7 +63,7 @@ class Revising(Wrapper):
     def call_options(self, plan: Plan, call: CallSpec, profile: Profile) -> CallOptions:
         if call.purpose not in PURPOSES:
             return self.inner.call_options(plan, call, profile)
-        options = self.inner.call_options(plan, replace(call, purpose="answer"), profile)
+        options = self.inner.call_options(plan, call, profile)
         draft, critique = call.candidates
         if call.purpose == "revise":
             request = plan.prompts.revise.format(draft=draft, critique=critique)
