@@ -13,8 +13,9 @@ from hashlib import sha256
 from pathlib import Path
 from typing import Any, Generic, TypeAlias, TypeVar
 
+from sotto_app.skills.matching.word_index import SkillProfile
 from sotto_app.skills.vocabulary import CALIBRATION_PAIRS, ORDINARY_REQUESTS
-from sotto_app.skills.words import SkillProfile, is_significant, split_words
+from sotto_app.skills.words import is_significant, split_words
 
 Embedder: TypeAlias = Callable[[Sequence[str]], Iterable[Any]]  # one vector for each text
 Floats: TypeAlias = Any  # a numpy array of float32
