@@ -31,7 +31,7 @@ class Prompts:
     rules: str = "My reply must follow these rules:\n{rules}"
     thinking_end: str = "</thinking>"
     answer_start: str = "<answer>"
-    answer_end: str = "</answer"
+    answer_end: str = "</answer>"
     value_start: str = '<answer value="'
     value_end: str = '"'
     untagged_answer: str = "## Thinking\n{thinking}\n\n## Reply\n"

@@ -41,7 +41,8 @@ _EXPRESSION = re.compile(r"\d[a-z)]?( ?)[+*^\xd7\xf7]\1[\d(]|\d[a-z)]? [-x/] [\d
 _ASKS_FOR_QUANTITY = re.compile(
     r"\b(?:how (?:many|much|long|old|far|fast|tall)|calculate|compute|solve|work out"
     r"|(?:find|determine|what is|what's) the (?:total|number|sum|average|value|area|cost)"
-    r"|percent(?:age)?|probability|prime|divisible|square root)\b"
+    r"|percent(?:age)?|probability|prime|divisible|square root|multiply|divide|subtract)\b"
+    r"|\d ?% of\b|\bconvert \d|\badd [\d.,]+ (?:and|to) \d"
 )
 _QUESTION_MARK = re.compile("[?\uff1f\u061f]")
 _POLITE_REQUEST = re.compile(r"\b(?:can|could|would|will) you\b")

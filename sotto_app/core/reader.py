@@ -146,6 +146,8 @@ class ReplyReader:
         return events
 
     def _read_content(self, text: str) -> None:
+        if self._reasoning_source and self._options.first_words:
+            return  # This is an answer, which the stop that ends the thinking may have cut short.
         if self._decoder.is_whole and (usage := self._decoder.usage):
             self._limit.allow(text, usage.completion - usage.reasoning)
         self._content.append(text)

@@ -47,6 +47,9 @@ _ANSWER_START = _compile_any(_ANSWER_STARTS)
 _ANSWER_END = _compile_any(_ANSWER_ENDS, _UNQUOTED)
 _ANY_CLOSER = _compile_any((each for each in _CLOSERS if each != _HARMONY_END), _UNQUOTED)
 _CLOSERS_BY_OPENER = {start: _compile_any([end], _UNQUOTED) for start, end in MARKERS.items()}
+# A chat template may put blanks and an empty block before a prefill, and the server repeats both.
+_EMPTY_BLOCK = "<think></think>"
+_EMPTY_START = re.compile(r"\A\s*(?:<think>\s*</think>\s*)?")
 _IN_A_SENTENCE = re.compile(r"[ ,.:;)'\"`]")
 _SENTENCE_GOES_ON = re.compile(r" +[a-z(]|[,.:;)\]/'\"`]")
 _SENTENCE_ENDS = tuple(".!?…。")
@@ -225,18 +228,21 @@ class PrefillEcho:
         if not self._prefill:
             return text
         text, self._held = self._held + text, ""
-        if len(text) < len(self._expected) and self._expected.startswith(text):
-            self._held = text
-            return ""
-        if self._expected and text.startswith(self._expected):
-            self._repeated_blanks = self._prefill.removeprefix(self._expected)
-        text, self._expected = text.removeprefix(self._expected), ""
+        if self._expected:
+            rest = _EMPTY_START.sub("", text)
+            if rest.startswith(self._expected):
+                self._repeated_blanks = self._prefill.removeprefix(self._expected)
+                text = rest.removeprefix(self._expected)
+            elif self._expected.startswith(rest) or _EMPTY_BLOCK.startswith("".join(text.split())):
+                self._held = text
+                return ""
+            self._expected = ""
         # Blanks wait for what follows them, since those at the end only lead up to a closing tag.
         words = text.rstrip()
         self._held = text[len(words) :]
         if words and self.blanks is None:
             self.blanks = words.removesuffix(words.lstrip()).removeprefix(self._repeated_blanks)
-            if self._first_words and self.blanks == " ":
+            if self._first_words and not words[0].isalnum():
                 self.blanks, words = "", self._first_words + words
         return words
 

@@ -271,3 +271,39 @@ def test_the_system_prompt_is_the_client_s_own_in_every_call(sotto, upstream, co
     upstream.will(Say("Hm."), Say("Draft."), Say("Too short."), Say("Longer."))
     assert sotto.chat([system, user("Hello!")], thinking={"revisions": 1}).content == "Longer."
     assert [body["messages"][0] for body in upstream.bodies] == [system] * 4
+
+
+LETTER = "Dear Sir,\nIt leaks."
+
+
+@pytest.mark.parametrize(
+    "first", [Say(LETTER, reasoning_content="A letter."), Say(f" a letter.</think>{LETTER}")]
+)
+def test_the_end_of_a_summary_never_cuts_the_answer(sotto, upstream, configure, stream, first):
+    configure(UPSTREAM_PROVIDER="llamacpp")
+    upstream.will(first, Say(LETTER))
+    assert sotto.chat("Write to my landlord.", stream=stream).content == LETTER
+
+
+@pytest.mark.parametrize("before", ["\n", "<think>\n\n</think>\n\n"])
+def test_thinking_stays_hidden_when_a_template_adds_to_the_prefill(
+    new_client, upstream, configure, stream, before
+):
+    configure(UPSTREAM_PROVIDER="llamacpp")
+    replies = iter([": a secret.", LETTER])
+
+    def script(body):
+        body.pop("stop", None)  # A stop does not apply to the prefill.
+        return Say(before + get_last_text(body) + next(replies))
+
+    upstream.script = script
+    answer = new_client(hide_reasoning=True).chat("Write to my landlord.", stream=stream)
+    assert (answer.reasoning, answer.content) == ("", LETTER)
+    assert "The user wants: a secret." in get_last_text(upstream.bodies[1])
+
+
+def test_a_longer_tag_does_not_end_the_answer(sotto, upstream, configure):
+    configure(UPSTREAM_PROVIDER="llamacpp")
+    quiz = "<quiz><answers>4</answers></quiz>"
+    upstream.will(Say("2 + 2 = 4"), Say(f"{quiz}</answer>"))
+    assert sotto.chat().content == quiz

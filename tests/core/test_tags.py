@@ -138,3 +138,14 @@ def test_a_repeated_prefill_is_removed_however_the_reply_is_cut(repeated, rest, 
     echo = PrefillEcho("<thinking>\nSo.\n")
     text = "".join(map(echo.feed, cut(repeated + rest, places))) + echo.close()
     assert text == (repeated + rest).removeprefix("<thinking>\nSo.").rstrip()
+
+
+@settings(derandomize=True, max_examples=100, deadline=None)
+@given(
+    st.sampled_from(["", " \n", "<think></think>", "\n<think>\n\n</think>\n\n"]),
+    st.lists(st.integers(0, 60), max_size=8),
+)
+def test_what_a_template_puts_before_a_prefill_is_removed_with_it(before, places):
+    echo = PrefillEcho("<thinking>\nI want", first_words="I want")
+    chunks = cut(f"{before}<thinking>\nI want tea.", places)
+    assert "".join(map(echo.feed, chunks)) + echo.close() == "I want tea."
