@@ -13,10 +13,10 @@ import numpy as np
 from benchmarks.matching.data import DataSet, Query, parse_arguments, read_data, remove_examples
 from sotto_app.skills.matching import Matcher
 from sotto_app.skills.matching.meaning import Embedder
-from sotto_app.skills.matching.request_text import extract_excerpts
 from sotto_app.skills.matching.scoring import Signals
 from sotto_app.skills.matching.word_index import Passage
 from sotto_app.skills.skill import Skill
+from sotto_app.skills.words import extract_excerpts
 
 # New skills get more false fires than these, and the model has the last word on most of them.
 # A request in another language is further from every skill than its English stand-in here.

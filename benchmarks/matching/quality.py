@@ -20,8 +20,8 @@ from benchmarks.matching.data import (
 from benchmarks.matching.fit import fit_kind, list_catalogues
 from sotto_app.skills.matching import Matcher
 from sotto_app.skills.matching.meaning import Embedder
-from sotto_app.skills.matching.request_text import extract_request, is_foreign
 from sotto_app.skills.matching.scoring import WEIGHTS
+from sotto_app.skills.words import extract_request, is_foreign
 
 PASTES = {
     "request, blank line, paste": "{request}\n\n{paste}",

@@ -17,8 +17,8 @@ from sotto_app.services.skills.selection import (
 )
 from sotto_app.skills.matching.matcher import Matcher
 from sotto_app.skills.matching.meaning import ModelUnavailable
-from sotto_app.skills.matching.request_text import extract_request, is_foreign
 from sotto_app.skills.matching.scoring import Match, Verdict
+from sotto_app.skills.words import extract_request, is_foreign
 
 DEFAULT_LIMIT = 10
 _EMBEDDING_SECONDS = 30  # A person would rather wait for the true result than see one by words.

@@ -12,7 +12,6 @@ from typing import Literal, NamedTuple, TypeAlias
 from sotto_app.core.messages import Message, extract_text
 from sotto_app.core.plan import NearMiss, SkillChoice, SkillUse
 from sotto_app.skills.matching.meaning import Embedder, LRUCache, MeaningIndex, hash_text
-from sotto_app.skills.matching.request_text import extract_request, is_foreign
 from sotto_app.skills.matching.scoring import (
     ALWAYS_ON_REASON,
     BY_NAME_ONLY_REASON,
@@ -35,7 +34,14 @@ from sotto_app.skills.matching.scoring import (
 )
 from sotto_app.skills.matching.word_index import KeywordIndex, SkillProfile, WordIndex
 from sotto_app.skills.skill import Skill
-from sotto_app.skills.words import extract_stems, fold, normalize_request, trim_middle
+from sotto_app.skills.words import (
+    extract_request,
+    extract_stems,
+    fold,
+    is_foreign,
+    normalize_request,
+    trim_middle,
+)
 
 Allowed: TypeAlias = frozenset[str] | None  # the names of the skills that may fire; None: all
 

@@ -10,10 +10,9 @@ from typing import NamedTuple
 
 from sotto_app.core.messages import estimate_tokens, take_tokens
 from sotto_app.skills.matching.meaning import Floats, MeaningIndex
-from sotto_app.skills.matching.request_text import extract_excerpts
 from sotto_app.skills.matching.word_index import Passage, SkillProfile, WordIndex
 from sotto_app.skills.skill import Skill
-from sotto_app.skills.words import COMMON_WORDS, extract_stems, stem
+from sotto_app.skills.words import COMMON_WORDS, extract_excerpts, extract_stems, stem
 
 THRESHOLD = 0.5
 _BELOW_THRESHOLD = 0.49

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from sotto_app.skills.matching.request_text import extract_request, is_foreign
+from sotto_app.skills.words import extract_request, is_foreign
 
 ASKED = "move the billing page to its own route"
 RULES = "Review each pull request for bugs before you merge it. " * 5
